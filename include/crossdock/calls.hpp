@@ -1,0 +1,77 @@
+#pragma once
+
+// What goes into dispatch and combine, and what comes out. T is this rank's token count and K the top-k.
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "crossdock/placement.hpp"
+#include "crossdock/reduction.hpp"
+#include "crossdock/route.hpp"
+#include "crossdock/tensor.hpp"
+
+namespace crossdock {
+
+/// What travels with each token beside its row. Every rank must give the same ones.
+struct Cargo {
+  std::optional<Tensor> scales{};   ///< [T, any], any type; moved as bytes.
+  std::optional<Tensor> weights{};  ///< [T, K] FP32.
+};
+
+/// Equal on all ranks, except for the tensors' contents and `capacity`.
+struct DispatchOptions {
+  std::optional<Tensor> scales{};   ///< As in Cargo.
+  std::optional<Tensor> weights{};  ///< As in Cargo.
+  Layout layout = Layout::kExpert;
+  /// Expert layout: each expert's rows are padded with zero rows, scales and weights to a multiple of this.
+  std::int64_t alignment = 1;
+  /// The output has exactly this many rows. The tail takes no memory and is undefined, except that its weights are 0
+  /// and its ids -1. If more rows arrive, all ranks get kOverflow.
+  std::optional<std::int64_t> capacity{};
+  /// Expert layout: local expert e starts at row e x expertStride. A multiple of `alignment`; excludes `capacity`.
+  /// Each expert's tail is like that of `capacity`.
+  std::optional<std::int64_t> expertStride{};
+  /// Refuse the call if any rank has more tokens than this.
+  std::optional<std::int64_t> maxTokens{};
+  /// Replaces the exchange's placement, and with it the number of experts, for this route.
+  std::optional<Placement> placement{};
+  /// Go on without ranks that are gone or miss the deadline, and report them. Later calls on the route do likewise.
+  /// A rank stays masked, and calls that are not masked fail, until shrink() or a rebuild.
+  bool masked = false;
+};
+
+struct Dispatched {
+  Tensor rows;                         ///< [route.rows(), hidden], in this rank's heap.
+  std::optional<Tensor> scales{};      ///< [route.rows(), as sent].
+  std::optional<Tensor> weights{};     ///< FP32. Expert layout: [rows, 1]. Rank layout: [rows, K], 0 where `ids` is -1.
+  std::optional<Tensor> ids{};         ///< Rank layout: [rows, K] int32, the *local* expert of each slot or -1.
+  std::vector<std::int64_t> counts{};  ///< Per local expert: its selections, without padding.
+  Route route{};
+  /// Masked calls: the ranks left out. One that was lost after its rows were counted leaves zero rows behind.
+  std::vector<int> maskedRanks{};
+};
+
+/// `reduction` and `useDispatchedWeights`, and whether `weights` and `rowValues` are given, are equal on all ranks.
+struct CombineOptions {
+  /// Expert layout: [T, K] FP32, multiplied into each slot's row. Slots with id -1 are ignored, even if NaN.
+  std::optional<Tensor> weights{};
+  /// Expert layout: multiply by the weights that the route's first dispatch carried. The bits are those of passing
+  /// them again as `weights`, which costs a reduction per rank one more hop.
+  bool useDispatchedWeights = false;
+  Reduction reduction = Reduction::exact();
+  /// Each [T, hidden], of the rows' type. They are added first, in this order.
+  std::vector<Tensor> biases{};
+  /// FP32, shaped like Dispatched::weights. Carried back to the slots that they belong to, as weight gradients are.
+  std::optional<Tensor> rowValues{};
+  /// [T, hidden] with contiguous rows, to be filled in place of a new tensor. Undefined if the call throws.
+  std::optional<Tensor> out{};
+};
+
+struct Combined {
+  Tensor rows;                         ///< [T, hidden].
+  std::optional<Tensor> slotValues{};  ///< [T, K] FP32 if `rowValues` was given; 0 where the id was -1 or masked.
+  std::vector<int> maskedRanks{};      ///< Masked routes: the ranks whose experts are missing from every sum.
+};
+
+}  // namespace crossdock

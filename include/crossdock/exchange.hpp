@@ -1,0 +1,130 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "crossdock/calls.hpp"
+#include "crossdock/error.hpp"
+#include "crossdock/group.hpp"
+#include "crossdock/statistics.hpp"
+
+namespace crossdock {
+
+namespace exchange {
+class Call;
+class Engine;
+}  // namespace exchange
+
+/// An option that is left unset takes the variable named beside it, and then its default.
+struct ExchangeOptions {
+  int numExperts = 0;  ///< Placed in consecutive blocks, unless `placement` is given.
+  std::optional<Placement> placement{};
+  std::optional<double> timeoutSeconds{};  ///< CROSSDOCK_TIMEOUT
+  std::optional<std::size_t> heapLimit{};  ///< CROSSDOCK_HEAP_LIMIT
+  std::optional<int> threads{};            ///< CROSSDOCK_THREADS
+  std::optional<std::string> node{};       ///< CROSSDOCK_NODE
+  std::optional<int> ranksPerDomain{};     ///< CROSSDOCK_RANKS_PER_DOMAIN
+  std::optional<std::string> provider{};   ///< CROSSDOCK_PROVIDER
+  std::optional<std::string> iface{};      ///< CROSSDOCK_IFACE
+  /// Asked by a thread that waits in a call, about every 10 ms. Returning true breaks the exchange with kInterrupted.
+  std::function<bool()> interrupted{};
+  /// Takes the one line in which rank 0 names the provider. By default it goes to standard error.
+  std::function<void(const std::string&)> log{};
+};
+
+/// A call that runs in the background. It finishes whether or not anyone waits; dropping this never blocks.
+template <typename Result>
+class Pending {
+ public:
+  Pending(std::shared_ptr<exchange::Engine> engine, std::shared_ptr<exchange::Call> call)
+      : engine_(std::move(engine)), call_(std::move(call)) {}
+
+  /// Whether wait() would return at once.
+  [[nodiscard]] bool ready() const;
+  /// Returns the call's result or throws its error, as often as it is asked.
+  Result wait() const;
+
+ private:
+  std::shared_ptr<exchange::Engine> engine_;
+  std::shared_ptr<exchange::Call> call_;
+};
+
+/// Sends tokens to their experts and sums the results back.
+///
+/// The constructor, dispatch, combine, barrier and refuse are collective: all ranks call them in the same order.
+/// Bad input on one rank throws the same Error on all. Any thread may call; calls run in the order of submission.
+/// In a forked child, calls throw and destructors do nothing.
+class Exchange {
+ public:
+  Exchange(const Group& group, const ExchangeOptions& options);
+  Exchange(Exchange&&) noexcept;
+  Exchange& operator=(Exchange&&) noexcept;
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  /// Not collective. Unfinished calls fail; tensors and routes stay readable.
+  ~Exchange();
+
+  /// Sends each row of `x` [T, hidden] to the owners of its `expertIds` [T, K] (int32 or int64, global).
+  /// Id -1 selects nothing; an expert named twice counts twice. T may differ between ranks and may be 0.
+  Dispatched dispatch(const Tensor& x, const Tensor& expertIds, const DispatchOptions& options = {});
+  /// Sends new rows, of any type and width, along a saved route, into the same places.
+  Dispatched dispatch(const Tensor& x, const Route& route, const Cargo& cargo = {});
+  /// Sums `rows` [route.rows(), any width] (BF16, FP16 or FP32) back into their tokens. Gaps and tails are not read.
+  /// Rows in this rank's heap are read in place; the rest are staged. They may be overwritten once this returns.
+  Combined combine(const Tensor& rows, const Route& route, const CombineOptions& options = {});
+
+  /// These return at once. Inputs that have an `owner` are kept alive, and must not change until the call is ready.
+  /// Borrowed inputs are copied first. `out` needs an owner. Any number of calls may be in flight.
+  [[nodiscard]] Pending<Dispatched> dispatchAsync(const Tensor& x, const Tensor& expertIds,
+                                                  const DispatchOptions& options = {});
+  [[nodiscard]] Pending<Dispatched> dispatchAsync(const Tensor& x, const Route& route, const Cargo& cargo = {});
+  [[nodiscard]] Pending<Combined> combineAsync(const Tensor& rows, const Route& route,
+                                               const CombineOptions& options = {});
+
+  void barrier();
+  /// Stands in for this rank's next call when the caller has found its input bad: all ranks throw `reason`.
+  [[noreturn]] void refuse(const std::string& reason);
+
+  /// An uninitialised tensor in this rank's heap, which combine reads in place. Not collective.
+  [[nodiscard]] Tensor empty(DType dtype, std::int64_t rows, std::int64_t cols);
+  [[nodiscard]] Tensor emptyLike(const Tensor& tensor);
+  /// Likewise with route.rows() rows, of which fixed-capacity tails take no memory.
+  [[nodiscard]] Tensor emptyFor(const Route& route, DType dtype, std::int64_t cols);
+  /// Returns the heap's idle memory to the system, and says how many bytes that was. Not collective.
+  std::size_t trim();
+
+  /// After a fault, agrees with the other survivors on who is left, and goes on among them alone. Ranks that have not
+  /// called this by the deadline are left out. A majority must remain, unless `survivors` names the ranks to keep.
+  /// Returns the survivors' former ranks: rank i was rank result[i]. The placement becomes Placement::among them,
+  /// and earlier routes are refused. No other thread may use the exchange meanwhile.
+  std::vector<int> shrink(const std::optional<std::vector<int>>& survivors = std::nullopt);
+
+  /// The default placement of later dispatches. Not collective, but a dispatch checks that all ranks agree.
+  void setPlacement(const Placement& placement);
+  /// How long a wait may see no progress.
+  void setTimeout(double seconds);
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  [[nodiscard]] Placement placement() const;
+  [[nodiscard]] double timeoutSeconds() const;
+  /// The threads that this rank uses for large batches.
+  [[nodiscard]] int threads() const;
+  [[nodiscard]] int nodes() const;
+  /// Per rank: its node. Nodes are numbered by their lowest rank.
+  [[nodiscard]] std::vector<int> nodeOfRank() const;
+  [[nodiscard]] Transport transport() const;
+  [[nodiscard]] Statistics statistics() const;
+
+ private:
+  [[nodiscard]] exchange::Engine& engine() const;
+
+  std::shared_ptr<exchange::Engine> engine_;
+};
+
+}  // namespace crossdock

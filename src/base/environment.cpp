@@ -1,0 +1,122 @@
+#include "crossdock/environment.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+#include <limits>
+
+#include "crossdock/error.hpp"
+
+namespace crossdock {
+namespace {
+
+constexpr std::array kVariables{
+    VariableInfo{Variable::kNode, "CROSSDOCK_NODE",
+                 "ranks with different values are treated as different nodes, even on one machine"},
+    VariableInfo{Variable::kRanksPerDomain, "CROSSDOCK_RANKS_PER_DOMAIN",
+                 "only ranks in the same block of this many consecutive ranks share memory"},
+    VariableInfo{
+        Variable::kProvider, "CROSSDOCK_PROVIDER",
+        "the libfabric provider between nodes: efa, efa-direct, verbs or tcp; default: the best that all have"},
+    VariableInfo{Variable::kIface, "CROSSDOCK_IFACE", "the network interface between nodes"},
+    VariableInfo{Variable::kNics, "CROSSDOCK_NICS",
+                 "a comma-separated list of the NICs to use; default: the nearest on the PCI bus"},
+    VariableInfo{Variable::kLibfabric, "CROSSDOCK_LIBFABRIC", "the libfabric to load; default: libfabric.so.1"},
+    VariableInfo{Variable::kTimeout, "CROSSDOCK_TIMEOUT", "seconds that a wait may see no progress; default: 300"},
+    VariableInfo{
+        Variable::kHeapLimit, "CROSSDOCK_HEAP_LIMIT",
+        "the budget of a rank's heap, such as 8G; default: its share of the free memory and the cgroup's limit"},
+    VariableInfo{Variable::kThreads, "CROSSDOCK_THREADS",
+                 "the threads that a rank uses for large batches; default: its share of the cores, at most 16"},
+    VariableInfo{Variable::kRendezvous, "CROSSDOCK_RENDEZVOUS",
+                 "host:port at which the program's ranks meet; default: derived from the launcher"},
+    VariableInfo{Variable::kToken, "CROSSDOCK_TOKEN",
+                 "the token that admits a rank to the rendezvous; default: derived from the launcher", true},
+};
+
+constexpr bool inEnumOrder() {
+  for (std::size_t i = 0; i < kVariables.size(); ++i) {
+    if (static_cast<std::size_t>(kVariables[i].variable) != i) return false;
+  }
+  return true;
+}
+static_assert(inEnumOrder());
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  const std::size_t first = text.find_first_not_of(kBlanks);
+  return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(kBlanks) - first + 1);
+}
+
+[[noreturn]] void reject(Variable variable, std::string_view value, std::string_view expected) {
+  throw Error(ErrorCode::kInvalidArgument,
+              fmt::format("{} is \"{}\"; set it to {}, or unset it", nameOf(variable), value, expected));
+}
+
+/// Parses the number at the start of `text` and returns what follows it.
+template <typename Number>
+std::optional<std::string_view> parsePrefix(std::string_view text, Number& number) {
+  const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (failure != std::errc()) return std::nullopt;
+  return trimmed(text.substr(end - text.data()));
+}
+
+std::optional<int> shiftOfUnit(std::string unit) {
+  std::transform(unit.begin(), unit.end(), unit.begin(), [](unsigned char c) { return std::tolower(c); });
+  if (unit.empty() || unit == "b") return 0;
+  const std::size_t power = std::string_view("kmgt").find(unit[0]);
+  const std::string_view rest = std::string_view(unit).substr(1);
+  if (power == std::string_view::npos || !(rest.empty() || rest == "b" || rest == "i" || rest == "ib")) {
+    return std::nullopt;
+  }
+  return 10 * (static_cast<int>(power) + 1);
+}
+
+}  // namespace
+
+std::span<const VariableInfo> variables() { return kVariables; }
+
+std::string_view nameOf(Variable variable) { return kVariables.at(static_cast<std::size_t>(variable)).name; }
+
+std::optional<std::string> readText(Variable variable) {
+  const char* value = std::getenv(std::string(nameOf(variable)).c_str());
+  if (value == nullptr || trimmed(value).empty()) return std::nullopt;
+  return std::string(trimmed(value));
+}
+
+std::optional<int> readCount(Variable variable) {
+  const auto text = readText(variable);
+  if (!text) return std::nullopt;
+  int count = 0;
+  if (parsePrefix(*text, count) != "" || count < 1) reject(variable, *text, "a positive whole number");
+  return count;
+}
+
+std::optional<double> readSeconds(Variable variable) {
+  const auto text = readText(variable);
+  if (!text) return std::nullopt;
+  double seconds = 0;
+  const auto unit = parsePrefix(*text, seconds);
+  if ((unit != "" && unit != "s") || !(seconds > 0 && seconds <= kMaxTimeoutSeconds)) {
+    reject(variable, *text, "a number of seconds above 0 and at most 10000000");
+  }
+  return seconds;
+}
+
+std::optional<std::size_t> readBytes(Variable variable) {
+  const auto text = readText(variable);
+  if (!text) return std::nullopt;
+  std::size_t count = 0;
+  const auto unit = parsePrefix(*text, count);
+  const auto shift = unit ? shiftOfUnit(std::string(*unit)) : std::nullopt;
+  if (!shift || count == 0 || count > std::numeric_limits<std::size_t>::max() >> *shift) {
+    reject(variable, *text, "a positive whole number of bytes, such as 1048576, 512M or 8GiB");
+  }
+  return count << *shift;
+}
+
+}  // namespace crossdock
