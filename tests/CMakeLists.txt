@@ -12,6 +12,6 @@ function(crossdock_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES LABELS ${arg_LABEL} TIMEOUT 300)
 endfunction()
 
-foreach(folder unit device net job core ops)
+foreach(folder support unit device net job core ops)
   add_subdirectory(${folder})
 endforeach()
