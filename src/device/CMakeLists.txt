@@ -1,0 +1,5 @@
+find_package(hwy REQUIRED)
+
+crossdock_layer(crossdock_device
+  SOURCES cpu.cpp kernels.cpp rows.cpp transforms.cpp
+  USES crossdock_base hwy::hwy)

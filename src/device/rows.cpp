@@ -1,0 +1,217 @@
+// The two loops in which dispatch and combine spend their time.
+
+#include "device/rows.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "device/targets.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "device/rows.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "device/lanes-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace crossdock::device::HWY_NAMESPACE {
+namespace {
+
+constexpr std::size_t kLineBytes = 64;
+
+// Rows are only a few pages long and lie anywhere, so the hardware's prefetcher spends much of each one learning.
+constexpr std::size_t kPrefetchBytes = 512;
+
+HWY_INLINE std::size_t bytesToNextLine(const std::byte* address) {
+  return -reinterpret_cast<std::uintptr_t>(address) % kLineBytes;
+}
+
+// ---- Copying
+
+template <bool kStream>
+HWY_INLINE void copyLine(const std::byte* from, std::byte* to) {
+  constexpr std::size_t kVectors = kLineBytes / kVectorBytes;
+  Words line[kVectors];
+#pragma GCC unroll 16
+  for (std::size_t i = 0; i < kVectors; ++i) line[i] = loadBytes(kU32, from + i * kVectorBytes);
+#pragma GCC unroll 16
+  for (std::size_t i = 0; i < kVectors; ++i) storeBytes<kStream>(line[i], kU32, to + i * kVectorBytes);
+}
+
+// Always ascends, unlike memcpy, which runs backwards when both ends have the same offset in their pages.
+template <bool kStream>
+HWY_INLINE void copyPiece(const std::byte* from, std::byte* to, std::size_t bytes) {
+  std::size_t at = std::min(bytes, bytesToNextLine(to));
+  if (at != 0) std::memcpy(to, from, at);
+  for (; at + 2 * kLineBytes <= bytes; at += 2 * kLineBytes) {
+    copyLine<kStream>(from + at, to + at);
+    copyLine<kStream>(from + at + kLineBytes, to + at + kLineBytes);
+  }
+  if (at + kLineBytes <= bytes) {
+    copyLine<kStream>(from + at, to + at);
+    at += kLineBytes;
+  }
+  if (at != bytes) std::memcpy(to + at, from + at, bytes - at);
+}
+
+// One target at a time: interleaving them would fight over cache sets and write-combining buffers.
+void copyToTargets(const std::byte* source, std::span<std::byte* const> targets, std::size_t bytes, Store store) {
+  constexpr std::size_t kPieceBytes = 16384;  // Stays in the nearest caches from the first target to the last.
+  for (std::size_t at = 0; at < bytes; at += kPieceBytes) {
+    const std::size_t piece = std::min(kPieceBytes, bytes - at);
+    for (std::byte* target : targets) {
+      if (store == Store::kStreaming) {
+        copyPiece<true>(source + at, target + at, piece);
+      } else {
+        copyPiece<false>(source + at, target + at, piece);
+      }
+    }
+  }
+}
+
+// ---- Summing
+
+/// The sums of a block of columns, held in registers while the terms go by.
+///
+/// BF16 is read as words of two elements, so its sums alternate between even and odd columns. A shift and a mask then
+/// replace the shuffles that widening in order would take.
+template <DType kType>
+class Sums {
+  static constexpr std::size_t kVectors = 8;
+  static constexpr std::size_t kStepBytes = kLanes * sizeOf(kType);
+
+ public:
+  static constexpr std::size_t kBytes = kVectors * kStepBytes;
+
+  HWY_INLINE Sums() {
+#pragma GCC unroll 8
+    for (Floats& sum : sums_) sum = hn::Zero(kF32);
+  }
+
+  template <bool kWeighted>
+  HWY_INLINE void add(const std::byte* from, float weight) {
+    const Floats factor = hn::Set(kF32, weight);
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < kVectors; i += 2) {
+      Floats first;
+      Floats second;
+      if constexpr (kType == DType::kBF16) {
+        const Words pairs = loadBytes(kU32, from + i * kStepBytes);
+        first = hn::BitCast(kF32, hn::ShiftLeft<16>(pairs));
+        second = hn::BitCast(kF32, upperHalves(pairs));
+      } else {
+        first = loadFloats<kType>(from + i * kStepBytes);
+        second = loadFloats<kType>(from + (i + 1) * kStepBytes);
+      }
+      sums_[i] = hn::Add(sums_[i], kWeighted ? hn::Mul(first, factor) : first);
+      sums_[i + 1] = hn::Add(sums_[i + 1], kWeighted ? hn::Mul(second, factor) : second);
+    }
+  }
+
+  template <bool kStream>
+  HWY_INLINE void store(std::byte* to) {
+    if (HWY_UNLIKELY(mayHoldNan())) {
+#pragma GCC unroll 8
+      for (Floats& sum : sums_) sum = canonical(sum);
+    }
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < kVectors; i += 2) {
+      if constexpr (kType == DType::kBF16) {
+        const Words even = hn::ShiftRight<16>(roundToUpperHalf(sums_[i]));
+        storeBytes<kStream>(hn::Or(even, upperHalves(roundToUpperHalf(sums_[i + 1]))), kU32, to + i * kStepBytes);
+      } else {
+        storeFloats<kType, kStream>(sums_[i], to + i * kStepBytes);
+        storeFloats<kType, kStream>(sums_[i + 1], to + (i + 1) * kStepBytes);
+      }
+    }
+  }
+
+ private:
+  static HWY_INLINE Words upperHalves(Words words) { return hn::And(words, hn::Set(kU32, 0xFFFF0000U)); }
+
+  // A NaN anywhere reaches the total, for one add per vector in place of a compare and a blend.
+  [[nodiscard]] HWY_INLINE bool mayHoldNan() const {
+    const Floats low = hn::Add(hn::Add(sums_[0], sums_[1]), hn::Add(sums_[2], sums_[3]));
+    const Floats high = hn::Add(hn::Add(sums_[4], sums_[5]), hn::Add(sums_[6], sums_[7]));
+    const Floats total = hn::Add(low, high);
+    return !hn::AllTrue(kF32, hn::Eq(total, total));
+  }
+
+  Floats sums_[kVectors];
+};
+
+// Running past the row's end is harmless, and in the expert layout a later token's row starts there.
+template <std::size_t kBytes>
+HWY_INLINE void prefetchAhead(const std::byte* block) {
+#pragma GCC unroll 8
+  for (std::size_t at = 0; at < kBytes; at += kLineBytes) __builtin_prefetch(block + kPrefetchBytes + at);
+}
+
+/// Sums the bytes [begin, end) of each row, which are whole blocks.
+template <DType kType, bool kWeighted, bool kStream>
+HWY_NOINLINE void sumBlocks(std::span<const Term> terms, std::byte* out, std::size_t begin, std::size_t end) {
+  for (std::size_t at = begin; at < end; at += Sums<kType>::kBytes) {
+    Sums<kType> sums;
+    for (const Term& term : terms) {
+      prefetchAhead<Sums<kType>::kBytes>(term.row + at);
+      sums.template add<kWeighted>(term.row + at, term.weight);
+    }
+    sums.template store<kStream>(out + at);
+  }
+}
+
+template <DType kType>
+HWY_NOINLINE void sumShortRows(std::span<const Term> terms, std::byte* out, std::size_t bytes) {
+  using Block = Padded<Sums<kType>::kBytes>;
+  Sums<kType> sums;
+  for (const Term& term : terms) sums.template add<true>(Block(term.row, bytes).bytes, term.weight);
+  Block result;
+  sums.template store<false>(result.bytes);
+  std::memcpy(out, result.bytes, bytes);
+}
+
+template <DType kType>
+HWY_INLINE void sumAs(std::span<const Term> terms, std::byte* out, std::size_t cols, Store store) {
+  constexpr std::size_t kBlockBytes = Sums<kType>::kBytes;
+  const std::size_t bytes = cols * sizeOf(kType);
+  if (bytes < kBlockBytes) return sumShortRows<kType>(terms, out, bytes);
+
+  bool weighted = false;
+  for (const Term& term : terms) weighted |= term.weight != 1;
+  const auto cached = weighted ? sumBlocks<kType, true, false> : sumBlocks<kType, false, false>;
+  const auto streamed = weighted ? sumBlocks<kType, true, true> : sumBlocks<kType, false, true>;
+
+  const std::size_t whole = bytes - bytes % kBlockBytes;
+  (store == Store::kStreaming && bytesToNextLine(out) == 0 ? streamed : cached)(terms, out, 0, whole);
+  // `out` overlaps no term, so the last block may redo some columns.
+  if (whole != bytes) cached(terms, out, bytes - kBlockBytes, bytes);
+}
+
+void sumTerms(DType dtype, std::span<const Term> terms, std::byte* out, std::size_t cols, Store store) {
+  if (cols == 0) return;
+  if (dtype == DType::kBF16) return sumAs<DType::kBF16>(terms, out, cols, store);
+  if (dtype == DType::kFP16) return sumAs<DType::kFP16>(terms, out, cols, store);
+  sumAs<DType::kFP32>(terms, out, cols, store);
+}
+
+}  // namespace
+}  // namespace crossdock::device::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace crossdock::device {
+
+HWY_EXPORT(copyToTargets);
+HWY_EXPORT(sumTerms);
+
+void copyRow(const std::byte* source, std::span<std::byte* const> targets, std::size_t bytes, Store store) {
+  HWY_DYNAMIC_DISPATCH(copyToTargets)(source, targets, bytes, store);
+}
+
+void sumRows(DType dtype, std::span<const Term> terms, std::byte* out, std::size_t cols, Store store) {
+  HWY_DYNAMIC_DISPATCH(sumTerms)(dtype, terms, out, cols, store);
+}
+
+}  // namespace crossdock::device
+#endif
