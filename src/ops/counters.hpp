@@ -15,7 +15,8 @@ struct CounterReading {
   std::string source;                      ///< The counters that were summed, or why none could be read.
 };
 
-/// Reads `devices`, which are named as in Transport::devices.
+/// Reads `devices`, which are named as in Transport::devices. Network interfaces are looked up in the `proc` beside
+/// `sysfs`, and in `sysfs` only if that is missing.
 [[nodiscard]] std::vector<CounterReading> readCounters(const std::vector<std::string>& devices,
                                                        const std::filesystem::path& sysfs = "/sys");
 

@@ -1,0 +1,37 @@
+#include "ops/job/job.hpp"
+
+#include <fmt/core.h>
+
+#include "crossdock/environment.hpp"
+#include "ops/job/launchers.hpp"
+#include "ops/job/rendezvous.hpp"
+
+namespace crossdock::ops {
+namespace {
+
+job::Address addressOf(const Launch& launch) {
+  if (const auto chosen = readText(Variable::kRendezvous)) return job::Address::parse(*chosen, "CROSSDOCK_RENDEZVOUS");
+  if (launch.ranks == 1) return {};
+  if (launch.rendezvous.empty()) {
+    throw Error(ErrorCode::kInvalidArgument,
+                fmt::format("rank {} of {} (from {}) cannot tell where rank 0 runs; on all ranks, set "
+                            "CROSSDOCK_RENDEZVOUS to its host and a free port, such as gpu-01:22500",
+                            launch.rank, launch.ranks, launch.origin));
+  }
+  return job::Address::parse(launch.rendezvous, "the address derived from the launcher's variables");
+}
+
+}  // namespace
+
+std::optional<Launch> detectLaunch() { return job::detectLaunch(job::readLineage()); }
+
+Group joinJob(const Launch& launch, double timeoutSeconds) {
+  return job::meet({.address = addressOf(launch),
+                    .token = readText(Variable::kToken).value_or(launch.secret + launch.jobId),
+                    .jobId = launch.jobId,
+                    .rank = launch.rank,
+                    .ranks = launch.ranks,
+                    .timeoutSeconds = timeoutSeconds});
+}
+
+}  // namespace crossdock::ops

@@ -1,0 +1,113 @@
+#include "ops/job/wire.hpp"
+
+#include <fmt/core.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <algorithm>
+
+#include "base/codec.hpp"
+#include "crossdock/environment.hpp"
+#include "crossdock/placement.hpp"
+
+namespace crossdock::ops::job {
+namespace {
+
+constexpr std::size_t kFrameHeaderBytes = sizeof(FrameKind) + sizeof(std::uint32_t);
+static_assert(Placement::kMaxRanks * sizeof(int) < kMaxFailureBody, "a failure can name every rank");
+
+void require(bool holds, const char* what) {
+  if (!holds) throw Error(ErrorCode::kProtocol, fmt::format("a rendezvous message has {}", what));
+}
+
+/// Text from the wire ends up on terminals and in logs.
+std::string printable(std::string text) {
+  std::replace_if(
+      text.begin(), text.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
+  return text;
+}
+
+}  // namespace
+
+std::string encodeFrame(FrameKind kind, std::string_view body) {
+  return base::Encoder().put(kind).putText(body).text();
+}
+
+std::optional<Frame> FrameReader::next(std::size_t maxBody) {
+  if (buffer_.empty()) return std::nullopt;
+  base::Decoder header(buffer_);
+  const auto kind = header.get<FrameKind>();
+  require(kind >= FrameKind::kGreeting && kind <= FrameKind::kResult, "an unknown kind");
+  if (buffer_.size() < kFrameHeaderBytes) return std::nullopt;
+  const std::size_t length = header.get<std::uint32_t>();
+  require(length <= maxBody, "an impossible length");
+  if (buffer_.size() - kFrameHeaderBytes < length) return std::nullopt;
+  Frame frame{kind, buffer_.substr(kFrameHeaderBytes, length)};
+  buffer_.erase(0, kFrameHeaderBytes + length);
+  return frame;
+}
+
+Digest digestOf(std::string_view text) {
+  const XXH128_hash_t hash = XXH3_128bits(text.data(), text.size());
+  return {hash.low64, hash.high64};
+}
+
+std::string encodeHello(const Hello& hello) {
+  base::Encoder body;
+  body.put(hello.token).put(hello.job).putText(hello.version).put(hello.rank).put(hello.ranks).putText(hello.process);
+  return body.text();
+}
+
+Hello decodeHello(std::string_view body) {
+  base::Decoder in(body);
+  Hello hello{in.get<Digest>(), in.get<Digest>(), printable(in.getText()),
+              in.get<int>(),    in.get<int>(),    printable(in.getText())};
+  require(in.empty(), "bytes left over");
+  require(hello.rank >= 0 && hello.rank < hello.ranks && hello.ranks <= Placement::kMaxRanks, "an impossible rank");
+  return hello;
+}
+
+std::string encodeOffer(const Offer& offer) {
+  return base::Encoder().put(offer.patienceSeconds).text() + std::string(offer.bytes);
+}
+
+Offer decodeOffer(std::string_view body) {
+  const auto patience = base::Decoder(body).get<double>();
+  require(patience >= 0 && patience <= kMaxTimeoutSeconds, "an impossible timeout");
+  return {patience, body.substr(sizeof patience)};
+}
+
+std::string encodeFailure(const Error& error) {
+  return base::Encoder().put(error.code()).putText(error.what()).putList(error.ranks()).text();
+}
+
+Error decodeFailure(std::string_view body, int ranks) {
+  base::Decoder in(body);
+  const auto code = in.get<ErrorCode>();
+  require(code <= ErrorCode::kSystem, "an unknown error code");
+  const std::string message = printable(in.getText());
+  std::vector<int> named;
+  in.getList(named);
+  require(in.empty(), "bytes left over");
+  int previous = -1;
+  for (const int rank : named) {
+    require(rank > previous && rank < ranks, "an impossible rank");
+    previous = rank;
+  }
+  return {code, message, named};
+}
+
+std::string nameRanks(const std::vector<int>& ascending) {
+  constexpr std::size_t kLongEnough = 200;
+  std::string text = ascending.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t first = 0, last = 0; first < ascending.size(); first = ++last) {
+    if (text.size() > kLongEnough) return text + fmt::format(" and {} more", ascending.size() - first);
+    while (last + 1 < ascending.size() && ascending[last + 1] == ascending[last] + 1) ++last;
+    text += fmt::format("{}{}", first == 0 ? "" : ", ", ascending[first]);
+    if (last != first) text += fmt::format("-{}", ascending[last]);
+  }
+  return text;
+}
+
+}  // namespace crossdock::ops::job
