@@ -8,7 +8,7 @@
 
 #include "net/link.hpp"
 
-namespace crossdock::testing {
+namespace crossdock::test {
 
 /// One rank's share of the chaos. Ranks need not agree on any of it.
 struct ChaosOptions {
@@ -44,4 +44,4 @@ class ChaosFabric final : public net::Fabric {
   std::shared_ptr<Shared> shared_;
 };
 
-}  // namespace crossdock::testing
+}  // namespace crossdock::test

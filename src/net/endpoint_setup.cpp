@@ -1,0 +1,152 @@
+// How an Endpoint is opened. Its data path is in endpoint.cpp.
+
+#include <fmt/core.h>
+#include <rdma/fi_cm.h>
+
+#include <algorithm>
+
+#include "crossdock/error.hpp"
+#include "net/endpoint.hpp"
+
+namespace crossdock::net {
+namespace {
+
+// Options that are newer than the oldest headers that we build with. Their numbers are part of libfabric's ABI.
+constexpr int kCudaApiPermitted = 10;                  // since 1.18
+constexpr int kSharedMemoryPermitted = 11;             // since 1.21
+constexpr int kEfaEmulatedWrite = -(0xefa << 16) + 2;  // since 1.18
+
+constexpr std::size_t kMaxNameBytes = 256;
+
+}  // namespace
+
+std::size_t countPieces(std::size_t regionBytes) {
+  constexpr std::size_t kStride = kPieceBytes - kMaxWriteBytes;
+  return regionBytes <= kPieceBytes ? 1 : (regionBytes - kMaxWriteBytes - 1) / kStride + 1;
+}
+
+Endpoint::Endpoint(const Libfabric& library, const Port& port, Family family, const LinkRequest& request,
+                   std::span<std::byte> region, std::size_t maxWrites)
+    : library_(&library), port_(port), family_(family), region_(region), operations_(maxWrites) {
+  fi_info* info = port_.info.get();
+  for (Operation& operation : operations_) idle_.push_back(&operation);
+  if (((info->mode | info->rx_attr->mode) & FI_RX_CQ_DATA) != 0) {
+    receives_.resize(std::min(maxWrites, info->rx_attr->size));
+    for (fi_context2& receive : receives_) unposted_.push_back(&receive);
+  }
+
+  fabric_ = library.openFabric(*info);
+  fid_domain* domain = nullptr;
+  check(fi_domain(fabric_.get(), info, &domain, nullptr), "fi_domain");
+  domain_.reset(domain);
+
+  fi_av_attr tableShape{};
+  tableShape.type = FI_AV_TABLE;
+  tableShape.count = request.ranks;
+  fid_av* addresses = nullptr;
+  check(fi_av_open(domain, &tableShape, &addresses, nullptr), "fi_av_open");
+  addresses_.reset(addresses);
+
+  // Neither EFA nor verbs guards a queue against overrun, so it holds every write from and toward this rank.
+  openQueue(2 * maxWrites);
+  registerRegion();
+
+  fid_ep* endpoint = nullptr;
+  check(fi_endpoint(domain, info, &endpoint, nullptr), "fi_endpoint");
+  endpoint_.reset(endpoint);
+  check(fi_ep_bind(endpoint, &addresses->fid, 0), "fi_ep_bind");
+  check(fi_ep_bind(endpoint, &queue_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+  if (family == Family::kEfa) configureEfa();
+  check(fi_enable(endpoint), "fi_enable");
+  postReceives();
+}
+
+void Endpoint::openQueue(std::size_t entries) {
+  fi_cq_attr shape{};
+  // EFA's own packets complete in the same hardware queue as ours.
+  shape.size = entries + (family_ == Family::kEfa ? port_.info->rx_attr->size + port_.info->tx_attr->size : 0);
+  shape.format = FI_CQ_FORMAT_DATA;
+  fid_cq* queue = nullptr;
+  // EFA has no descriptor to wait on, or one that turns off its fastest path.
+  if (family_ != Family::kEfa) {
+    shape.wait_obj = FI_WAIT_FD;
+    if (fi_cq_open(domain_.get(), &shape, &queue, nullptr) == 0) {
+      queue_.reset(queue);
+      if (fi_control(&queue->fid, FI_GETWAIT, &waitFd_) != 0) waitFd_ = -1;
+      return;
+    }
+  }
+  shape.wait_obj = FI_WAIT_NONE;
+  check(fi_cq_open(domain_.get(), &shape, &queue, nullptr), "fi_cq_open");
+  queue_.reset(queue);
+}
+
+void Endpoint::registerRegion() {
+  for (std::size_t i = 0; i < countPieces(region_.size()); ++i) {
+    const std::span<std::byte> rest = region_.subspan(i * (kPieceBytes - kMaxWriteBytes));
+    const std::uint64_t access = FI_WRITE | FI_REMOTE_WRITE | (receives_.empty() ? 0 : FI_RECV);
+    fid_mr* piece = nullptr;
+    check(
+        fi_mr_reg(domain_.get(), rest.data(), std::min(rest.size(), kPieceBytes), access, 0, i + 1, 0, &piece, nullptr),
+        "registering the rings");
+    pieces_.emplace_back(piece);
+  }
+}
+
+void Endpoint::configureEfa() {
+  emulatesWrites_ = true;
+  if (!library_->atLeast(1, 18)) return;
+  // Both only save work, since the rings are in host memory: a refusal is harmless.
+  const bool permitted = false;
+  fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, kCudaApiPermitted, &permitted, sizeof permitted);
+  if (library_->atLeast(1, 21)) {
+    fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, kSharedMemoryPermitted, &permitted, sizeof permitted);
+  }
+  std::size_t size = sizeof emulatesWrites_;
+  if (fi_getopt(&endpoint_->fid, FI_OPT_ENDPOINT, kEfaEmulatedWrite, &emulatesWrites_, &size) != 0) {
+    emulatesWrites_ = std::string_view(port_.info->fabric_attr->name) != "efa-direct";
+  }
+}
+
+EndpointAddress Endpoint::address() const {
+  EndpointAddress address{std::string(kMaxNameBytes, '\0'), port_.subnet, {}};
+  std::size_t size = address.name.size();
+  check(fi_getname(&endpoint_->fid, address.name.data(), &size), "fi_getname");
+  address.name.resize(size);
+  const bool byPointer = (port_.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0;
+  for (std::size_t i = 0; i < pieces_.size(); ++i) {
+    const auto start = reinterpret_cast<std::uintptr_t>(region_.data() + i * (kPieceBytes - kMaxWriteBytes));
+    address.pieces.push_back({byPointer ? start : 0, fi_mr_key(pieces_[i].get())});
+  }
+  return address;
+}
+
+std::size_t Endpoint::addTarget(int peer, const EndpointAddress& address) {
+  // The provider reads as many bytes as its own kind of address has.
+  if (address.name.size() != this->address().name.size()) {
+    throw Error(ErrorCode::kMismatch,
+                fmt::format("rank {} has another kind of address than {} has here, as IPv6 is to IPv4; set "
+                            "CROSSDOCK_IFACE to interfaces of one kind",
+                            peer, device()),
+                {peer});
+  }
+  fi_addr_t number = FI_ADDR_NOTAVAIL;
+  const int inserted = fi_av_insert(addresses_.get(), address.name.data(), 1, &number, 0, nullptr);
+  check(inserted == 0 ? -FI_EADDRNOTAVAIL : inserted, fmt::format("adding the address of rank {}", peer));
+  targets_.push_back({peer, number, address.pieces});
+  return targets_.size() - 1;
+}
+
+std::size_t Endpoint::maxWriteBytes() const { return std::min(kMaxWriteBytes, port_.info->ep_attr->max_msg_size); }
+
+void Endpoint::abandon() {
+  const auto leak = [](auto& handle) { static_cast<void>(handle.release()); };
+  leak(endpoint_);
+  std::for_each(pieces_.begin(), pieces_.end(), leak);
+  leak(queue_);
+  leak(addresses_);
+  leak(domain_);
+  leak(fabric_);
+}
+
+}  // namespace crossdock::net

@@ -1,0 +1,190 @@
+#include "net/fabric_link.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "base/codec.hpp"
+#include "base/descriptor.hpp"
+#include "crossdock/error.hpp"
+#include "net/endpoint.hpp"
+
+namespace crossdock::net {
+namespace {
+
+struct LinkAddress {
+  std::uint64_t regionBytes = 0;
+  std::vector<EndpointAddress> endpoints;
+};
+
+std::string encode(const LinkAddress& address) {
+  base::Encoder encoder;
+  encoder.put(address.regionBytes);
+  for (const EndpointAddress& endpoint : address.endpoints) {
+    encoder.putText(endpoint.name).putText(endpoint.subnet).putList(endpoint.pieces);
+  }
+  return encoder.text();
+}
+
+LinkAddress decode(std::string_view text, int peer) try {
+  base::Decoder decoder(text);
+  LinkAddress address{decoder.get<std::uint64_t>(), {}};
+  do {
+    EndpointAddress& endpoint = address.endpoints.emplace_back();
+    endpoint.name = decoder.getText();
+    endpoint.subnet = decoder.getText();
+    decoder.getList(endpoint.pieces);
+    if (endpoint.pieces.size() != countPieces(address.regionBytes)) {
+      throw Error(ErrorCode::kProtocol, "its keys do not cover its region");
+    }
+  } while (!decoder.empty());
+  return address;
+} catch (const Error& error) {
+  throw Error(ErrorCode::kProtocol, fmt::format("the network address of rank {} is malformed: {}", peer, error.what()),
+              {peer});
+}
+
+std::vector<std::string> subnetsOf(const LinkAddress& address) {
+  std::vector<std::string> subnets;
+  subnets.reserve(address.endpoints.size());
+  for (const EndpointAddress& endpoint : address.endpoints) subnets.push_back(endpoint.subnet);
+  return subnets;
+}
+
+bool fits(std::size_t offset, std::size_t bytes, std::size_t size) { return offset <= size && bytes <= size - offset; }
+
+class FabricLink final : public Link {
+ public:
+  FabricLink(const Libfabric& library, const Provider& provider, std::span<const Port> ports,
+             const LinkRequest& request, std::span<std::byte> region, std::size_t maxWrites)
+      : transport_{.provider = std::string(provider.name), .library = library.name()}, address_{region.size(), {}} {
+    for (const Port& port : ports) {
+      const Endpoint& endpoint = *endpoints_.emplace_back(
+          std::make_unique<Endpoint>(library, port, provider.family, request, region, maxWrites));
+      address_.endpoints.push_back(endpoint.address());
+      maxWriteBytes_ = std::min(maxWriteBytes_, endpoint.maxWriteBytes());
+      transport_.emulatedWrites |= endpoint.emulatesWrites();
+      if (std::count(transport_.devices.begin(), transport_.devices.end(), endpoint.device()) == 0) {
+        transport_.devices.push_back(endpoint.device());
+      }
+    }
+    descriptors_.resize(endpoints_.size());
+  }
+
+  ~FabricLink() override {
+    // Closing would shut down the parent's connections and queues.
+    if (!birthplace_.forked()) return;
+    for (const auto& endpoint : endpoints_) endpoint->abandon();
+  }
+
+  [[nodiscard]] std::string address() const override { return encode(address_); }
+
+  void connect(std::span<const std::string> addresses) override {
+    const std::vector<std::string> subnets = subnetsOf(address_);
+    peers_.resize(addresses.size());
+    for (int rank = 0; rank < std::ssize(addresses); ++rank) {
+      if (addresses[rank].empty()) continue;
+      const LinkAddress address = decode(addresses[rank], rank);
+      Peer& peer = peers_[rank];
+      peer.regionBytes = address.regionBytes;
+      for (const EndpointPair& pair : pairEndpoints(subnets, subnetsOf(address))) {
+        Endpoint* endpoint = endpoints_[pair.own].get();
+        peer.paths.push_back({endpoint, endpoint->addTarget(rank, address.endpoints[pair.theirs])});
+      }
+      // So that one write to each peer does not load one NIC alone.
+      peer.next = rank % peer.paths.size();
+    }
+  }
+
+  bool post(const Write& write) override {
+    Peer& peer = checkedPeer(write);
+    for (std::size_t tries = peer.paths.size(); tries != 0; --tries) {
+      const Path& path = peer.paths[peer.next];
+      if (++peer.next == peer.paths.size()) peer.next = 0;
+      if (path.endpoint->post(path.target, write)) return true;
+    }
+    return false;
+  }
+
+  void poll(LinkEvents& events) override {
+    for (const auto& endpoint : endpoints_) endpoint->poll(events);
+  }
+
+  std::span<const int> prepareToSleep() override {
+    for (std::size_t i = 0; i < endpoints_.size(); ++i) {
+      descriptors_[i] = endpoints_[i]->prepareToSleep();
+      if (descriptors_[i] < 0) return {};
+    }
+    return descriptors_;
+  }
+
+  [[nodiscard]] Transport describe() const override { return transport_; }
+
+ private:
+  struct Path {
+    Endpoint* endpoint;
+    std::size_t target;
+  };
+  struct Peer {
+    std::size_t regionBytes = 0;
+    std::vector<Path> paths;
+    std::size_t next = 0;
+  };
+
+  Peer& checkedPeer(const Write& write) {
+    const auto rank = static_cast<std::size_t>(write.peer);
+    if (rank < peers_.size() && write.bytes != 0 && write.bytes <= maxWriteBytes_ &&
+        fits(write.localOffset, write.bytes, address_.regionBytes) &&
+        fits(write.remoteOffset, write.bytes, peers_[rank].regionBytes)) {
+      return peers_[rank];
+    }
+    throw Error(ErrorCode::kProtocol,
+                fmt::format("cannot write {} bytes from offset {} to offset {} of rank {}: it must be a connected "
+                            "peer, both ranges must lie in their regions, and {} takes 1 to {} bytes",
+                            write.bytes, write.localOffset, write.remoteOffset, write.peer, transport_.provider,
+                            maxWriteBytes_));
+  }
+
+  Transport transport_;
+  LinkAddress address_;
+  std::size_t maxWriteBytes_ = std::numeric_limits<std::size_t>::max();
+  std::vector<std::unique_ptr<Endpoint>> endpoints_;
+  std::vector<Peer> peers_;
+  std::vector<int> descriptors_;
+  base::Birthplace birthplace_;
+};
+
+}  // namespace
+
+std::vector<EndpointPair> pairEndpoints(std::span<const std::string> own, std::span<const std::string> theirs) {
+  std::vector<EndpointPair> pairs;
+  const auto pairThose = [&](const auto& wanted) {
+    const auto select = [&](std::span<const std::string> subnets) {
+      std::vector<std::size_t> indices;
+      for (std::size_t i = 0; i < subnets.size(); ++i) {
+        if (wanted(subnets[i])) indices.push_back(i);
+      }
+      return indices;
+    };
+    const std::vector<std::size_t> here = select(own);
+    const std::vector<std::size_t> there = select(theirs);
+    if (here.empty() || there.empty()) return;
+    for (std::size_t i = 0; i < std::max(here.size(), there.size()); ++i) {
+      pairs.push_back({here[i % here.size()], there[i % there.size()]});
+    }
+  };
+  for (const std::string& subnet : std::set(own.begin(), own.end())) {
+    pairThose([&](const std::string& other) { return other == subnet; });
+  }
+  if (pairs.empty()) pairThose([](const std::string&) { return true; });
+  return pairs;
+}
+
+std::unique_ptr<Link> openFabricLink(const Libfabric& library, const Provider& provider, std::span<const Port> ports,
+                                     const LinkRequest& request, std::span<std::byte> region, std::size_t maxWrites) {
+  return std::make_unique<FabricLink>(library, provider, ports, request, region, maxWrites);
+}
+
+}  // namespace crossdock::net
