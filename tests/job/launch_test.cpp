@@ -107,6 +107,8 @@ TEST(Launch, TakesEverythingFromTheInnermostLauncher) {
 
 TEST(Launch, ALeftOverSizeCannotShrinkAStep) {
   EXPECT_THAT(place("RANK=0 WORLD_SIZE=1 LOCAL_RANK=0" + kSrun), HasSubstr("Slurm started more ranks"));
+  EXPECT_THAT(place("RANK=0 WORLD_SIZE=1" + kTorchrun + kSrun), HasSubstr("Slurm started more ranks"));
+  EXPECT_EQ(place("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1" + kSrun, {kSrun}), "Open MPI 0/1");
   EXPECT_EQ(place("RANK=9 WORLD_SIZE=16 LOCAL_RANK=1" + kSrun), "environment 9/16");
 }
 

@@ -106,15 +106,14 @@ const Claim& choose(const Environment& environment, const std::vector<Claim>& cl
       }
     }
   }
-  // Where ancestry does not tell which launcher is inside, a left-over WORLD_SIZE=1 must not turn each task of a
-  // large step into a job that passes alone.
+  // Where ancestry does not tell which launcher is inside, left-over values must not split a large job into small
+  // ones that pass alone.
+  const auto ranks = environment.number(innermost.ranks, 1, Placement::kMaxRanks);
+  const bool suspect = ranks == 1 || innermost.launcher == "environment";
   for (const Claim& other : claims) {
-    if (innermost.launcher == "environment" && other.age == innermost.age &&
-        parseInt(environment.text(other.ranks)) > environment.number(innermost.ranks, 1, Placement::kMaxRanks)) {
-      reject(
-          fmt::format("{}, but {} started more ranks ({}); unset RANK, WORLD_SIZE and LOCAL_RANK, or set them "
-                      "from the launcher's variables",
-                      environment.quote(innermost.ranks), other.launcher, environment.quote(other.ranks)));
+    if (suspect && other.age == innermost.age && parseInt(environment.text(other.ranks)) > ranks) {
+      reject(fmt::format("{} started more ranks ({}) than these variables count: {}; unset them if they are left over",
+                         other.launcher, environment.quote(other.ranks), list(environment, innermost, true)));
     }
   }
   return innermost;
