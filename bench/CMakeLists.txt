@@ -1,0 +1,6 @@
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+
+add_executable(crossdock-bench-baseline baseline.cpp floor.cpp mpi_exchange.cpp workload.cpp)
+target_include_directories(crossdock-bench-baseline PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(crossdock-bench-baseline PRIVATE crossdock_device crossdock_base MPI::MPI_CXX fmt::fmt)

@@ -1,0 +1,267 @@
+#!/usr/bin/env python3
+"""Measures Crossdock against its targets and prints the results as Markdown tables.
+
+Contestants take turns, round after round, so that a noisy spell hits them all. A time is the median over rounds of
+the median over iterations of the slowest rank's round trip. A missed target is reported, and is not an error.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from contestants import (
+    LINK_BITS_PER_SECOND,
+    BenchError,
+    Cluster,
+    Node,
+    Report,
+    Shape,
+    cores,
+    mpi_tunings,
+    run_baseline,
+    run_crossdock,
+    run_together,
+    shaped_cluster,
+)
+
+MIB = 1 << 20
+ONE_NODE = Cluster((Node(2),))
+LOOPBACK = Cluster((Node(1), Node(1)))
+LAYOUTS = ("expert", "rank")
+SIZES = ((8, 2048), (128, 2048), (4096, 2048), (128, 7168), (4096, 7168))
+SHAPES = [Shape(tokens, hidden, layout) for layout in LAYOUTS for tokens, hidden in SIZES]
+CROSSDOCK_OPTIONS = {
+    "exact": ("--reduction", "exact", "--combine-input", "heap"),
+    "nested": ("--reduction", "nested", "--combine-input", "heap"),
+    "ordinary": ("--reduction", "nested", "--combine-input", "ordinary"),
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    build: Path
+    rounds: int
+    smoke: bool
+
+    def take_turns(self, entrants: Sequence[Callable[[], Report]]) -> list[Report]:
+        """Each entrant's medians. The order reverses every round, so that a drift favours nobody."""
+        reports: list[list[Report]] = [[] for _ in entrants]
+        for round_number in range(self.rounds):
+            for index in range(len(entrants))[:: -1 if round_number % 2 else 1]:
+                reports[index].append(entrants[index]())
+        return [{key: statistics.median(report[key] for report in runs) for key in runs[0]} for runs in reports]
+
+    def entrants(self, cluster: Cluster, shape: Shape, name: str) -> list[Callable[[], Report]]:
+        iterations = max(10, min(2000, 2**27 // (shape.tokens * shape.hidden * cluster.ranks // 2)))
+        if self.smoke:
+            shape, iterations = replace(shape, tokens=1 + shape.tokens // 128), 2
+        job = (self.build, cluster, shape, iterations)
+        if name in CROSSDOCK_OPTIONS:
+            return [partial(run_crossdock, *job, CROSSDOCK_OPTIONS[name])]
+        return [
+            partial(run_baseline, *job, name, tuning) for tuning in (mpi_tunings(cluster) if name == "mpi" else [{}])
+        ]
+
+    def race(self, cluster: Cluster, shape: Shape, *names: str) -> list[Report]:
+        """A report per name, from its fastest tuning."""
+        print(f"measuring {shape}: {', '.join(names)}", file=sys.stderr)
+        teams = [self.entrants(cluster, shape, name) for name in names]
+        reports = iter(self.take_turns([entrant for team in teams for entrant in team]))
+        return [min((next(reports) for _ in team), key=time_of) for team in teams]
+
+
+class Table:
+    def __init__(self, title: str, against: str) -> None:
+        self.title = title
+        self.rows = [["Measure", "Shape", "Crossdock", against, "Ratio", "Target", "Result"]]
+
+    def add(
+        self,
+        measure: str,
+        shape: object,
+        ours: str,
+        theirs: str,
+        ratio: float,
+        *,
+        least: float | None = None,
+        most: float | None = None,
+    ) -> None:
+        target, result = "", ""
+        if least is not None:
+            target, result = f"at least {least:g}", "met" if ratio >= least else "missed"
+        if most is not None:
+            target, result = f"at most {most:g}", "met" if ratio <= most else "missed"
+        self.rows.append([measure, str(shape), ours, theirs, f"{ratio:.3f}", target, result])
+
+    def add_speedup(self, measure: str, shape: Shape, ours: Report, mpi: Report, least: float | None = None) -> None:
+        self.add(
+            measure, shape, show_time(time_of(ours)), show_time(time_of(mpi)), time_of(mpi) / time_of(ours), least=least
+        )
+
+    def show(self) -> None:
+        header, *body = self.rows
+        measures = [row[0] for row in body]
+        body.sort(key=lambda row: measures.index(row[0]))
+        widths = [max(len(row[column]) for row in self.rows) for column in range(len(header))]
+        print(f"\n## {self.title}\n")
+        for row in [header, ["-" * width for width in widths], *body]:
+            print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
+        sys.stdout.flush()
+
+
+def time_of(report: Report) -> float:
+    return report["round_trip_us"]
+
+
+def show_time(microseconds: float) -> str:
+    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"
+
+
+def show_bytes(count: float) -> str:
+    return f"{count / MIB:.2f} MiB"
+
+
+def node_suite(bench: Bench) -> Table:
+    table = Table("One node, two ranks", "Baseline")
+    for shape in SHAPES:
+        exact, floor, mpi, ordinary = bench.race(ONE_NODE, shape, "exact", "floor", "mpi", "ordinary")
+        ours, best = time_of(exact), time_of(floor)
+        most = 1.15 if shape.tokens >= 128 else None
+        table.add("time over the memory floor", shape, show_time(ours), show_time(best), ours / best, most=most)
+        table.add_speedup("speed over MPI", shape, exact, mpi, 1.7 if shape.layout == "expert" else 2.1)
+        table.add_speedup("the same, nested, from ordinary memory", shape, ordinary, mpi, 1.2)
+    return table
+
+
+def memory_suite(bench: Bench) -> Table:
+    table = Table("Memory and scaling, two ranks", "Against")
+    for shape in SHAPES:
+        (report,) = replace(bench, rounds=1).race(ONE_NODE, shape, "exact")
+        overhead, allowed = report["overhead_bytes"], report["live_bytes"] / 10 + 16 * MIB
+        table.add(
+            "overhead against 10% + 16 MiB",
+            shape,
+            show_bytes(overhead),
+            show_bytes(allowed),
+            overhead / allowed,
+            most=1,
+        )
+    for layout in LAYOUTS:
+        shapes = [Shape(tokens, 2048, layout) for tokens in (40960, 4096)]
+        print(f"measuring {shapes[0]} against {shapes[1]}", file=sys.stderr)
+        reports = bench.take_turns([bench.entrants(ONE_NODE, shape, "exact")[0] for shape in shapes])
+        large, small = (time_of(report) for report in reports)
+        table.add("time against 4096 tokens", shapes[0], show_time(large), show_time(small), large / small, most=11)
+        large, small = (report["live_bytes"] + report["overhead_bytes"] for report in reports)
+        table.add("memory against 4096 tokens", shapes[0], show_bytes(large), show_bytes(small), large / small, most=11)
+    return table
+
+
+def race_on_network(bench: Bench, table: Table, cluster: Cluster, shape: Shape, least: float) -> Report:
+    """Adds the rows that both network suites have, and returns the report of `nested`."""
+    nested, mpi, exact = bench.race(cluster, shape, "nested", "mpi", "exact")
+    table.add_speedup("speed over MPI, nested", shape, nested, mpi, least)
+    table.add_speedup("speed over MPI, exact", shape, exact, mpi)
+    for name, report, most in (("nested", nested, 1.03 if shape.tokens >= 128 else None), ("exact", exact, None)):
+        sent, fewest = report["network_bytes"], report["minimum_network_bytes"]
+        table.add(
+            f"bytes sent over the fewest, {name}", shape, show_bytes(sent), show_bytes(fewest), sent / fewest, most=most
+        )
+    return nested
+
+
+def loopback_suite(bench: Bench) -> Table:
+    table = Table("Two nodes of one rank, TCP on loopback", "Against")
+    shapes = [Shape(tokens, 2048) for tokens in (8, 128, 1024, 4096)]
+    # Each rank has one peer node, so its staging memory is that per peer node.
+    staging = [race_on_network(bench, table, LOOPBACK, shape, 1)["staging_bytes"] for shape in shapes]
+    largest, smallest = max(staging), min(staging)
+    measure = "staging per peer node, most over least"
+    table.add(measure, "all of these", show_bytes(largest), show_bytes(smallest), largest / smallest, most=1)
+    return table
+
+
+def shaped_suite(bench: Bench) -> Table:
+    table = Table("Two nodes of four ranks, TCP at 1 Gbit/s", "Against")
+    shape = Shape(1024, 2048)
+    with shaped_cluster(ranks_per_node=4) as cluster:
+        nested = race_on_network(bench, table, cluster, shape, 2.2)
+    # Each direction of the link carries half of the bytes.
+    ideal = nested["minimum_network_bytes"] / 2 * 8 / LINK_BITS_PER_SECOND * 1e6
+    measure = "share of line rate on the fewest bytes"
+    table.add(measure, shape, show_time(time_of(nested)), show_time(ideal), ideal / time_of(nested), least=0.85)
+    return table
+
+
+def planning_suite(bench: Bench) -> Table:
+    table = Table("Planning alone", "Limit")
+    command = ["taskset", "-c", str(cores()[0]), str(bench.build / "bench" / "crossdock-bench-planning")]
+    (report,) = bench.take_turns([partial(run_together, [(command, {})])])
+    spent = report["planning_us"]
+    shape = "1024 ranks, 2048 experts, 4096 tokens"
+    table.add("time per rank", shape, show_time(spent), show_time(1000), spent / 1000, most=1)
+    return table
+
+
+SUITES = {
+    "node": node_suite,
+    "memory": memory_suite,
+    "loopback": loopback_suite,
+    "shaped": shaped_suite,
+    "planning": planning_suite,
+}
+
+
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(models, os.uname().machine)}, {len(cores())} cores"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
+    parser.add_argument("--build", type=Path, default=Path("build"), help="the build folder")
+    parser.add_argument("--rounds", type=int, default=5, help="the turns that each contestant gets")
+    parser.add_argument("--smoke", action="store_true", help="only show that everything runs, on a few tokens")
+    arguments = parser.parse_args()
+    names = arguments.suites or list(SUITES)
+    if unknown := [name for name in names if name not in SUITES]:
+        print(f"there is no suite {unknown[0]!r}; choose from {', '.join(SUITES)}", file=sys.stderr)
+        return 64
+    if arguments.rounds < 1:
+        print(f"--rounds is {arguments.rounds}; give at least 1", file=sys.stderr)
+        return 64
+    if "shaped" in names and os.geteuid() != 0:
+        print("the shaped suite makes network namespaces, so it runs only as root", file=sys.stderr)
+        if arguments.suites:
+            return 4
+        names.remove("shaped")
+
+    # An exception, unlike the default action, stops the contestants and removes the namespaces.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    bench = Bench(arguments.build.resolve(), 1 if arguments.smoke else arguments.rounds, arguments.smoke)
+    print(f"{describe_machine()}. BF16, 128 experts, top-8, round trip; rounds: {bench.rounds}.")
+    if bench.smoke:
+        print("This is a smoke test: the shapes are not those named, and the figures mean nothing.")
+    try:
+        for name in names:
+            SUITES[name](bench).show()
+    except (BenchError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
