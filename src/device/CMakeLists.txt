@@ -1,4 +1,4 @@
-find_package(hwy REQUIRED)
+find_package(hwy 1.0.3 REQUIRED)
 
 crossdock_layer(crossdock_device
   SOURCES cpu.cpp kernels.cpp rows.cpp transforms.cpp
