@@ -60,6 +60,18 @@ Reference::Reference(RouteSpec spec, PerRank ids) : spec_(std::move(spec)), ids_
   }
 }
 
+std::vector<std::int64_t> Reference::tokens() const {
+  std::vector<std::int64_t> counts(ranks());
+  for (int rank = 0; rank < ranks(); ++rank) counts[rank] = ids_[rank].rows;
+  return counts;
+}
+
+std::vector<std::int64_t> Reference::rows() const {
+  std::vector<std::int64_t> counts(ranks());
+  for (int rank = 0; rank < ranks(); ++rank) counts[rank] = at(rank).rows();
+  return counts;
+}
+
 int Reference::ownerOf(int source, int token, int slot) const {
   const std::int64_t id = idAt(ids_[source], token, slot);
   return id < 0 ? -1 : spec_.rankOfExpert[id];

@@ -57,6 +57,9 @@ class Reference {
   [[nodiscard]] const Arrivals& at(int rank) const { return arrivals_[rank]; }
   [[nodiscard]] int ranks() const { return static_cast<int>(ids_.size()); }
   [[nodiscard]] int topk() const { return static_cast<int>(ids_[0].cols); }
+  /// Per rank: the tokens that it sends, and the rows of its output.
+  [[nodiscard]] std::vector<std::int64_t> tokens() const;
+  [[nodiscard]] std::vector<std::int64_t> rows() const;
 
   /// `rank`'s share of rows or scales. Gaps and tails are zero.
   [[nodiscard]] Tensor dispatchRows(int rank, const PerRank& sent) const;
