@@ -44,7 +44,7 @@ std::byte* addressOf(const Tensor& tensor, std::int64_t row, std::int64_t col) {
 std::uint32_t randomCode(std::mt19937& random, Values values, DType dtype) {
   const Format format = formatOf(dtype);
   const std::uint32_t sign = random() % 2 * format.sign();
-  const std::uint32_t binade = 1U << format.mantissaBits;
+  const std::uint64_t binade = 1U << format.mantissaBits;
   if (values == Values::kAnyBits) return sign | random() % format.sign();
   if (values == Values::kTiny) return random() % 4 == 0 ? sign : sign | random() % (2 * binade);
   if (values == Values::kSprinkled && random() % 300 == 0) {
