@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <iterator>
+#include <utility>
 
 namespace crossdock::net {
 namespace {
@@ -32,7 +34,24 @@ T* elementAt(std::vector<T>& list, void* pointer) {
 
 }  // namespace
 
-bool Endpoint::post(std::size_t targetNumber, const Write& write) {
+bool Endpoint::post(std::size_t target, const Write& write) {
+  // Any stronger completion than "the source is free" costs TCP an acknowledgement per write.
+  return submit(target, write, FI_REMOTE_CQ_DATA | FI_INJECT_COMPLETE);
+}
+
+bool Endpoint::delivered() {
+  bool delivered = true;
+  for (std::size_t i = 0; i < targets_.size(); ++i) {
+    const Target& target = targets_[i];
+    if (!target.failure.empty()) continue;
+    // A connection is ordered, so the acknowledgement of an empty write covers all before it.
+    if (target.unconfirmed) static_cast<void>(submit(i, Write{}, FI_DELIVERY_COMPLETE));
+    delivered = delivered && (!target.failure.empty() || (!target.unconfirmed && target.inFlight == 0));
+  }
+  return delivered;
+}
+
+bool Endpoint::submit(std::size_t targetNumber, const Write& write, std::uint64_t flags) {
   Target& target = targets_[targetNumber];
   if (!target.failure.empty()) {
     failures_.push_back({target.peer, target.failure});
@@ -42,15 +61,14 @@ bool Endpoint::post(std::size_t targetNumber, const Write& write) {
 
   Operation* operation = idle_.back();
   operation->target = targetNumber;
-  operation->tag = write.tag;
+  operation->tag = write.bytes != 0 ? std::optional(write.tag) : std::nullopt;
   const iovec source{region_.data() + write.localOffset, write.bytes};
   void* descriptor = fi_mr_desc(pieces_[locate(write.localOffset, pieces_.size()).piece].get());
   const PieceOffset remote = locate(write.remoteOffset, target.pieces.size());
   const RemotePiece& piece = target.pieces[remote.piece];
   const fi_rma_iov destination{piece.address + remote.offset, write.bytes, piece.key};
   const fi_msg_rma message{&source, &descriptor, 1, target.address, &destination, 1, operation, write.immediate};
-  // Any stronger completion than "the source is free" costs TCP an acknowledgement per write.
-  const ssize_t result = fi_writemsg(endpoint_.get(), &message, FI_REMOTE_CQ_DATA | FI_COMPLETION | FI_INJECT_COMPLETE);
+  const ssize_t result = fi_writemsg(endpoint_.get(), &message, flags | FI_COMPLETION);
   if (result == -FI_EAGAIN) return refuse(target);
   if (result != 0) {
     fail(target, library_->explain(result));
@@ -59,6 +77,7 @@ bool Endpoint::post(std::size_t targetNumber, const Write& write) {
   idle_.pop_back();
   ++target.inFlight;
   target.reached = true;
+  target.unconfirmed = family_ == Family::kTcp && write.bytes != 0;
   return true;
 }
 
@@ -89,7 +108,6 @@ void Endpoint::fail(Target& target, std::string_view cause) {
 }
 
 void Endpoint::poll(LinkEvents& events) {
-  refused_ = false;
   std::array<fi_cq_data_entry, kCompletionsPerRead> entries;
   for (bool more = true; more;) {
     const ssize_t count = fi_cq_read(queue_.get(), entries.data(), entries.size());
@@ -97,7 +115,7 @@ void Endpoint::poll(LinkEvents& events) {
       const fi_cq_data_entry& entry = entries[i];
       // Some providers echo FI_REMOTE_CQ_DATA to the writer, so the context decides.
       if (const Operation* operation = finish(entry.op_context)) {
-        events.sent.push_back(operation->tag);
+        if (operation->tag) events.sent.push_back(*operation->tag);
       } else if ((entry.flags & FI_REMOTE_CQ_DATA) != 0) {
         events.arrived.push_back(static_cast<std::uint32_t>(entry.data));
         if (!receives_.empty()) reclaimReceive(entry.op_context);
@@ -170,10 +188,14 @@ void Endpoint::postReceives() {
   unposted_.erase(unposted_.begin(), next);
 }
 
-int Endpoint::prepareToSleep() {
-  if (waitFd_ < 0 || refused_ || !failures_.empty() || !unposted_.empty()) return -1;
+Rest Endpoint::prepareToSleep() {
+  if (!failures_.empty()) return Rest::kNone;
+  if (std::exchange(refused_, false) || waitFd_ < 0 || !unposted_.empty()) return Rest::kNap;
+  if (waitSet_) return fi_wait(waitSet_.get(), 0) == -FI_ETIMEDOUT ? Rest::kSleep : Rest::kNone;
   fid* queue = &queue_->fid;
-  return fi_trywait(fabric_.get(), &queue, 1) == FI_SUCCESS ? waitFd_ : -1;
+  const int result = fi_trywait(fabric_.get(), &queue, 1);
+  if (result == -FI_EAGAIN) return Rest::kNone;
+  return result == FI_SUCCESS ? Rest::kSleep : Rest::kNap;
 }
 
 }  // namespace crossdock::net

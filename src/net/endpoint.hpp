@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,6 +36,12 @@ struct EndpointAddress {
 
 [[nodiscard]] std::size_t countPieces(std::size_t regionBytes);
 
+enum class Rest : std::uint8_t {
+  kSleep,  ///< The endpoint's descriptor will announce work.
+  kNap,    ///< Nothing will.
+  kNone,   ///< There is work already.
+};
+
 /// One domain, queue and endpoint on one NIC, with the region registered on it.
 class Endpoint {
  public:
@@ -48,8 +55,9 @@ class Endpoint {
   /// Takes the write, unless there is no room for it now. If it fails at once, the next poll says so.
   [[nodiscard]] bool post(std::size_t target, const Write& write);
   void poll(LinkEvents& events);
-  /// A descriptor to sleep on, or -1 if there is none or it would not wake the caller in time.
-  [[nodiscard]] int prepareToSleep();
+  [[nodiscard]] bool delivered();
+  [[nodiscard]] Rest prepareToSleep();
+  [[nodiscard]] int waitDescriptor() const { return waitFd_; }
 
   [[nodiscard]] const std::string& device() const { return port_.nic.name; }
   [[nodiscard]] bool emulatesWrites() const { return emulatesWrites_; }
@@ -63,19 +71,21 @@ class Endpoint {
     fi_addr_t address;
     std::vector<RemotePiece> pieces;
     std::size_t inFlight = 0;
-    bool reached = false;  ///< A write was accepted, so a connection existed.
+    bool reached = false;      ///< A write was accepted, so a connection existed.
+    bool unconfirmed = false;  ///< Writes may lie in a socket.
     std::string failure{};
   };
   /// The provider owns `context`, which must come first, from posting until completion.
   struct Operation {
     fi_context2 context;
     std::size_t target;
-    std::uint32_t tag;
+    std::optional<std::uint32_t> tag;  ///< None for a write of our own.
   };
 
   void openQueue(std::size_t entries);
   void registerRegion();
   void configureEfa();
+  [[nodiscard]] bool submit(std::size_t target, const Write& write, std::uint64_t flags);
   [[nodiscard]] bool hasRoom(const Target& target) const;
   [[nodiscard]] bool refuse(Target& target);
   void fail(Target& target, std::string_view cause);
@@ -93,7 +103,7 @@ class Endpoint {
   std::span<std::byte> region_;
   bool emulatesWrites_ = false;
   int waitFd_ = -1;
-  bool refused_ = false;  ///< Since the last poll, for a reason whose end no descriptor announces.
+  bool refused_ = false;  ///< A write, since the last rest. No descriptor announces the end of that.
 
   std::vector<Target> targets_;
   std::vector<Operation> operations_;
@@ -108,6 +118,7 @@ class Endpoint {
   Handle<fid_fabric> fabric_;
   Handle<fid_domain> domain_;
   Handle<fid_av> addresses_;
+  Handle<fid_wait> waitSet_;
   Handle<fid_cq> queue_;
   std::vector<Handle<fid_mr>> pieces_;
   Handle<fid_ep> endpoint_;

@@ -70,9 +70,16 @@ void Endpoint::openQueue(std::size_t entries) {
   // EFA has no descriptor to wait on, or one that turns off its fastest path.
   if (family_ != Family::kEfa) {
     shape.wait_obj = FI_WAIT_FD;
+    // In "net", fi_trywait does nothing, and the descriptor stays readable for good. Waiting on a set does clear it.
+    fi_wait_attr setShape{FI_WAIT_FD, 0};
+    if (std::string_view(port_.info->fabric_attr->prov_name) == "net") {
+      check(fi_wait_open(fabric_.get(), &setShape, &shape.wait_set), "fi_wait_open");
+      waitSet_.reset(shape.wait_set);
+      shape.wait_obj = FI_WAIT_SET;
+    }
     if (fi_cq_open(domain_.get(), &shape, &queue, nullptr) == 0) {
       queue_.reset(queue);
-      if (fi_control(&queue->fid, FI_GETWAIT, &waitFd_) != 0) waitFd_ = -1;
+      if (fi_control(waitSet_ ? &waitSet_->fid : &queue->fid, FI_GETWAIT, &waitFd_) != 0) waitFd_ = -1;
       return;
     }
   }
@@ -144,6 +151,7 @@ void Endpoint::abandon() {
   leak(endpoint_);
   std::for_each(pieces_.begin(), pieces_.end(), leak);
   leak(queue_);
+  leak(waitSet_);
   leak(addresses_);
   leak(domain_);
   leak(fabric_);

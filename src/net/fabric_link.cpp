@@ -1,6 +1,7 @@
 #include "net/fabric_link.hpp"
 
 #include <fmt/core.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <limits>
@@ -112,12 +113,21 @@ class FabricLink final : public Link {
     for (const auto& endpoint : endpoints_) endpoint->poll(events);
   }
 
+  bool delivered() override {
+    bool all = true;
+    for (const auto& endpoint : endpoints_) all = endpoint->delivered() && all;
+    return all;
+  }
+
   std::span<const int> prepareToSleep() override {
+    Rest rest = Rest::kSleep;
     for (std::size_t i = 0; i < endpoints_.size(); ++i) {
-      descriptors_[i] = endpoints_[i]->prepareToSleep();
-      if (descriptors_[i] < 0) return {};
+      const Rest allowed = endpoints_[i]->prepareToSleep();
+      descriptors_[i] = allowed == Rest::kNone ? alwaysReadable_.get() : endpoints_[i]->waitDescriptor();
+      if (allowed == Rest::kNone) return {&descriptors_[i], 1};
+      rest = std::max(rest, allowed);
     }
-    return descriptors_;
+    return rest == Rest::kSleep ? descriptors_ : std::span<const int>();
   }
 
   [[nodiscard]] Transport describe() const override { return transport_; }
@@ -153,6 +163,7 @@ class FabricLink final : public Link {
   std::vector<std::unique_ptr<Endpoint>> endpoints_;
   std::vector<Peer> peers_;
   std::vector<int> descriptors_;
+  base::Descriptor alwaysReadable_ = base::Descriptor::checked(eventfd(1, EFD_CLOEXEC), "eventfd");
   base::Birthplace birthplace_;
 };
 

@@ -55,6 +55,9 @@ class Link {
   /// Descriptors that turn readable when poll has work. Empty if the caller must not rely on being woken: it then
   /// naps briefly and polls again. Ask anew before each sleep.
   [[nodiscard]] virtual std::span<const int> prepareToSleep() = 0;
+  /// A tag frees a source and proves nothing more: closing a TCP link can still destroy what it wrote. Before an
+  /// orderly close, alternate this with poll until it is true, which takes polls from every peer that is not dead.
+  [[nodiscard]] virtual bool delivered() = 0;
 
   /// Everything but `stagingBytes`.
   [[nodiscard]] virtual Transport describe() const = 0;

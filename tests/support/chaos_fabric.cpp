@@ -127,6 +127,8 @@ class ChaosLink final : public net::Link {
     });
   }
 
+  bool delivered() override { return outgoing_.empty(); }
+
   std::span<const int> prepareToSleep() override {
     // Like EFA, which never has a descriptor.
     if (options_.receivePause.count() != 0 || upTo(19) == 0) return {};
