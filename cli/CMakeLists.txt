@@ -1,0 +1,8 @@
+find_package(CLI11 2.1 REQUIRED)
+
+add_executable(crossdock_program bench.cpp main.cpp probe.cpp workload_options.cpp)
+set_target_properties(crossdock_program PROPERTIES OUTPUT_NAME crossdock RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# Parsing runs once, and is slow to optimise.
+target_compile_options(crossdock_program PRIVATE -O1)
+target_link_libraries(crossdock_program PRIVATE crossdock_ops CLI11::CLI11)
+install(TARGETS crossdock_program)

@@ -1,0 +1,25 @@
+#include "ops/bench/bench.hpp"
+
+#include <memory>
+
+#include "command.hpp"
+
+namespace crossdock::cli {
+
+Command benchCommand() {
+  const auto flags = std::make_shared<ops::BenchFlags>();
+  std::vector<Option> options = workloadOptions(flags->job, flags->workload);
+  options.insert(
+      options.end(),
+      {{"Method", "--combine-input", "KIND", "heap, read in place, or ordinary memory [heap]", &flags->combineInput},
+       {"Method", "--iterations", "N", "Timed round trips [about a second's worth]", &flags->iterations},
+       {"Method", "--warmup", "N", "Untimed round trips before them [a quarter as long]", &flags->warmup}});
+  return {"bench", "Time dispatch and combine, with identity experts",
+          "Without --tokens and --json, it times 8, 128 and 4096 tokens.\n" + workloadFooter(), options,
+          [flags](bool json, const ops::Publish& publish) {
+            flags->sweep = !json;
+            return ops::runBench(*flags, publish);
+          }};
+}
+
+}  // namespace crossdock::cli

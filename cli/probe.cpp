@@ -1,0 +1,19 @@
+#include "ops/probe/probe.hpp"
+
+#include <memory>
+
+#include "command.hpp"
+
+namespace crossdock::cli {
+
+Command probeCommand() {
+  const auto flags = std::make_shared<ops::ProbeFlags>();
+  std::vector<Option> options = workloadOptions(flags->job, flags->workload);
+  options.push_back({"Fabric", "--require-provider", "NAME",
+                     "Do not pass unless rows crossed nodes over efa, efa-direct, verbs or tcp",
+                     &flags->requireProvider});
+  return {"probe", "Check a real dispatch and combine, token by token", workloadFooter(), options,
+          [flags](bool /*json*/, const ops::Publish& publish) { return ops::runProbe(*flags, publish); }};
+}
+
+}  // namespace crossdock::cli

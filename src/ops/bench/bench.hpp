@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "crossdock/exchange.hpp"
+#include "ops/launch/plan.hpp"
+#include "ops/report.hpp"
+#include "ops/workload/workload.hpp"
+
+namespace crossdock::ops {
+
+struct BenchFlags {
+  JobFlags job{};
+  WorkloadFlags workload{};
+  Flag combineInput{}, iterations{}, warmup{};
+  bool sweep = false;  ///< Time several sizes unless the tokens are given.
+};
+
+struct BenchMethod {
+  bool ordinaryInput = false;  ///< Combine reads ordinary memory rather than the heap.
+  std::optional<std::int64_t> iterations{};
+  std::optional<std::int64_t> warmup{};
+  double seconds = 1;  ///< About how long to measure, unless `iterations` is given.
+};
+
+/// The figures for one token count. Times are medians over the iterations of the slowest rank's.
+struct Measurement {
+  std::int64_t tokens = 0;
+  std::int64_t iterations = 0;
+  std::int64_t warmup = 0;
+  double dispatchMicroseconds = 0;
+  double combineMicroseconds = 0;
+  double roundTripMicroseconds = 0;
+
+  // Per round trip, summed over the ranks.
+  std::int64_t rowBytes = 0;  ///< Delivered by dispatch and read by combine.
+  std::int64_t networkBytes = 0;
+  std::int64_t minimumNetworkBytes = 0;
+
+  // The most on any rank.
+  std::int64_t stagingBytes = 0;
+  std::int64_t liveBytes = 0;
+  std::optional<std::int64_t> overheadBytes{};  ///< Nothing if the system does not tell.
+
+  int ranks = 0;
+  int nodes = 0;
+  int threads = 0;
+  std::string provider{};
+};
+
+/// Collective. Builds an exchange, times it and checks its last result. Throws if that is wrong.
+[[nodiscard]] Measurement measure(const Group& group, const JobPlan& plan, const Workload& workload,
+                                  const BenchMethod& method, const ExchangeOptions& options);
+
+[[nodiscard]] ExitCode runBench(const BenchFlags& flags, const Publish& publish);
+
+}  // namespace crossdock::ops

@@ -1,0 +1,165 @@
+#include "ops/bench/round_trips.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <utility>
+
+#include "ops/memory.hpp"
+#include "ops/workload/reference.hpp"
+#include "ops/workload/scalars.hpp"
+
+namespace crossdock::ops {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+float microseconds(Clock::duration duration) { return std::chrono::duration<float, std::micro>(duration).count(); }
+
+std::int64_t bytesOf(const std::optional<Tensor>& tensor) {
+  return tensor ? tensor->rows * static_cast<std::int64_t>(tensor->rowBytes()) : 0;
+}
+
+/// Faults the pages in, and leaves NaNs that no result can be mistaken for.
+void poison(const Tensor& tensor) {
+  if (tensor.rows > 0) std::memset(tensor.data, 0xff, bytesOf(tensor));
+}
+
+}  // namespace
+
+BenchData::BenchData(const Workload& shape, const Group& group)
+    : workload(shape),
+      rank(group.rank),
+      source(shape, group.size),
+      rows(source.rows(0, rank)),
+      out(Tensor::empty(shape.combineType(), shape.tokens, shape.hidden)) {
+  // Enough different tokens that no branch predictor learns their routing.
+  constexpr std::int64_t kTokensInAllBatches = 16384;
+  const auto count = static_cast<int>(std::clamp<std::int64_t>(kTokensInAllBatches / shape.tokens, 3, 1024));
+  batches.reserve(count);
+  for (int batch = 0; batch < count; ++batch) batches.push_back(source.choices(batch, rank));
+  poison(out);
+}
+
+std::int64_t BenchData::liveBytes() const {
+  return bytesOf(rows.values) + bytesOf(rows.scales) + bytesOf(batches[0].ids) + bytesOf(batches[0].weights) +
+         bytesOf(out);
+}
+
+std::int64_t BenchData::minimumNetworkBytes(std::size_t batch, const Exchange& exchange) const {
+  const Placement placement = exchange.placement();
+  const std::vector<int> nodeOfRank = exchange.nodeOfRank();
+  std::vector<std::int64_t> lastVisitor(exchange.nodes(), -1);
+  std::int64_t crossings = 0;
+  for (std::int64_t token = 0; token < workload.tokens; ++token) {
+    lastVisitor[nodeOfRank[rank]] = token;
+    for (const int expert : std::span(batches[batch].ids.row<std::int32_t>(token), workload.topk)) {
+      if (expert >= 0 && std::exchange(lastVisitor[nodeOfRank[placement.rankOf(expert)]], token) != token) ++crossings;
+    }
+  }
+  return crossings * ((bytesOf(rows.values) + bytesOf(rows.scales) + bytesOf(out)) / workload.tokens);
+}
+
+std::optional<std::string> BenchData::findWrongToken(std::size_t batch, const Exchange& exchange) const {
+  const Reference reference(workload, StandIn::kIdentity, exchange.placement(), exchange.nodeOfRank());
+  std::vector<float> x(workload.hidden);
+  std::vector<std::byte> expected(out.rowBytes());
+  for (std::int64_t token = 0; token < workload.tokens; ++token) {
+    rows.decode(token, x);
+    const Choice choice = source.choiceOf(source.number(static_cast<int>(batch), rank, token));
+    encodeRow(out.dtype, reference.combined(x, choice), expected.data());
+    if (std::memcmp(expected.data(), out.row(token), expected.size()) != 0) {
+      return fmt::format(
+          "token {} of rank {} came back wrong, so the timings are void; run `crossdock probe` with the "
+          "same options for details",
+          token, rank);
+    }
+  }
+  return std::nullopt;
+}
+
+RoundTrips::RoundTrips(const BenchData& data, Exchange& exchange, bool ordinaryInput)
+    : data_(data), exchange_(exchange) {
+  if (!ordinaryInput && !data.workload.isScaled()) return;
+  std::int64_t most = 0;
+  for (std::size_t batch = 0; batch < data.batches.size(); ++batch) {
+    const Dispatched got = exchange.dispatch(data.rows.values, data.batches[batch].ids, callsFor(batch).dispatch);
+    most = std::max(most, got.rows.rows);
+    account(batch, got);
+  }
+  const DType dtype = data.workload.combineType();
+  const int hidden = data.workload.hidden;
+  poison(expertRows_.emplace(ordinaryInput ? Tensor::empty(dtype, most, hidden) : exchange.empty(dtype, most, hidden)));
+}
+
+Lap RoundTrips::timeNext() {
+  const std::size_t batch = (lastBatch_ + 1) % data_.batches.size();
+  const Calls calls = callsFor(batch);
+  const Tensor& ids = data_.batches[batch].ids;
+
+  exchange_.barrier();
+  const auto start = Clock::now();
+  const Dispatched got = exchange_.dispatch(data_.rows.values, ids, calls.dispatch);
+  const auto dispatched = Clock::now();
+  Tensor made;
+  auto resumed = dispatched;
+  if (expertRows_) {
+    made = runExperts(got);
+    exchange_.barrier();
+    resumed = Clock::now();
+  }
+  const Combined result = exchange_.combine(expertRows_ ? made : got.rows, got.route, calls.combine);
+  const auto combined = Clock::now();
+
+  account(batch, got);
+  return {microseconds(dispatched - start), microseconds(combined - resumed)};
+}
+
+void RoundTrips::runBare(std::size_t batch) {
+  const Calls calls = callsFor(batch);
+  const Dispatched got = exchange_.dispatch(data_.rows.values, data_.batches[batch].ids, calls.dispatch);
+  const Combined result = exchange_.combine(expertRows_ ? runExperts(got) : got.rows, got.route, calls.combine);
+  peakPrivateBytes_ = std::max(peakPrivateBytes_, privateMemory());
+  account(batch, got);
+}
+
+std::int64_t RoundTrips::expertBytes() const { return bytesOf(expertRows_); }
+
+RoundTrips::Calls RoundTrips::callsFor(std::size_t batch) const {
+  const Workload& workload = data_.workload;
+  Calls calls{{.scales = data_.rows.scales, .layout = workload.layout},
+              {.reduction = workload.reduction, .out = data_.out}};
+  if (workload.layout == Layout::kExpert) {
+    calls.combine.useDispatchedWeights = workload.reduction.perRank;
+    (workload.reduction.perRank ? calls.dispatch.weights : calls.combine.weights) = data_.batches[batch].weights;
+  }
+  return calls;
+}
+
+Tensor RoundTrips::runExperts(const Dispatched& got) const {
+  Tensor made = expertRows_.value();
+  made.rows = got.rows.rows;
+  if (!got.scales) {
+    if (made.rows > 0) std::memcpy(made.data, got.rows.data, bytesOf(made));
+    return made;
+  }
+  const TokenRows arrived{got.rows, got.scales};
+  std::vector<float> values(made.cols);
+  for (std::int64_t row = 0; row < made.rows; ++row) {
+    arrived.decode(row, values);
+    encodeRow(made.dtype, values, made.row(row));
+  }
+  return made;
+}
+
+void RoundTrips::account(std::size_t batch, const Dispatched& got) {
+  lastBatch_ = batch;
+  ++trips_;
+  totalRows_ += got.rows.rows;
+  receivedBytes_ =
+      std::max(receivedBytes_, bytesOf(got.rows) + bytesOf(got.scales) + bytesOf(got.weights) + bytesOf(got.ids));
+}
+
+}  // namespace crossdock::ops

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace crossdock::ops {
+
+/// Reads a file or pipe in UTF-8 or UTF-16. The result has no byte-order mark, and its lines end in '\n'.
+/// Throws kInvalidArgument if the file is unreadable, empty, binary or longer than `limit` bytes.
+[[nodiscard]] std::string readTextFile(const std::string& path, std::size_t limit);
+
+}  // namespace crossdock::ops

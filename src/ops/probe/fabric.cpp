@@ -1,0 +1,158 @@
+#include "ops/probe/fabric.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "ops/launch/gather.hpp"
+#include "ops/text.hpp"
+
+namespace crossdock::ops {
+namespace {
+
+std::optional<std::uint64_t> plus(std::optional<std::uint64_t> a, std::optional<std::uint64_t> b) {
+  return a || b ? std::optional(a.value_or(0) + b.value_or(0)) : std::nullopt;
+}
+
+DeviceGrowth growthBetween(const CounterReading& before, const CounterReading& after) {
+  if (!before.bytesSent) return {after.device, std::nullopt, before.source};
+  if (!after.bytesSent) return {after.device, std::nullopt, after.source};
+  if (*after.bytesSent < *before.bytesSent || after.source != before.source) {
+    return {after.device, std::nullopt, "its counters were reset during the run"};
+  }
+  return {after.device, *after.bytesSent - *before.bytesSent, after.source};
+}
+
+std::string encode(const DeviceGrowth& growth) {
+  return growth.device + '\0' + (growth.bytes ? std::to_string(*growth.bytes) : "") + '\0' + growth.source + '\0';
+}
+
+/// Ranks that share a device see the same counters, which must count once.
+void merge(const std::string& encoded, std::vector<DeviceGrowth>& devices) {
+  std::istringstream in(encoded);
+  DeviceGrowth next;
+  for (std::string bytes; getline(getline(getline(in, next.device, '\0'), bytes, '\0'), next.source, '\0');) {
+    next.bytes = parseInteger(bytes);
+    const auto known =
+        std::find_if(devices.begin(), devices.end(), [&](const DeviceGrowth& d) { return d.device == next.device; });
+    if (known == devices.end()) {
+      devices.push_back(next);
+    } else if (next.bytes > known->bytes) {
+      *known = next;
+    }
+  }
+}
+
+std::optional<Objection> judgeNode(const NodeTraffic& traffic, std::size_t node) {
+  const std::uint64_t growth = traffic.counterGrowth().value_or(0);
+  if (growth >= kCounterThreshold) return std::nullopt;
+  if (traffic.devices.empty()) {
+    return Objection{ExitCode::kInconclusive,
+                     fmt::format("node {} does not know its NICs, so the path is unproven", node)};
+  }
+  std::vector<std::string> names;
+  for (const DeviceGrowth& device : traffic.devices) {
+    if (!device.bytes) {
+      return Objection{ExitCode::kInconclusive,
+                       fmt::format("node {} cannot read the counters of {} ({}), so the path is unproven", node,
+                                   device.device, device.source)};
+    }
+    names.push_back(device.device);
+  }
+  return Objection{ExitCode::kFail,
+                   fmt::format("node {} sent {}, but the counters of {} grew by only {}, so the rows took another path",
+                               node, formatBytes(static_cast<double>(traffic.bytesSent)), joined(names, ", "),
+                               formatBytes(static_cast<double>(growth)))};
+}
+
+}  // namespace
+
+std::optional<std::uint64_t> NodeTraffic::counterGrowth() const {
+  std::optional<std::uint64_t> total;
+  for (const DeviceGrowth& device : devices) total = plus(total, device.bytes);
+  return total;
+}
+
+std::uint64_t FabricEvidence::bytesSent() const {
+  std::uint64_t total = 0;
+  for (const NodeTraffic& node : nodes) total += node.bytesSent;
+  return total;
+}
+
+std::optional<std::uint64_t> FabricEvidence::counterGrowth() const {
+  std::optional<std::uint64_t> total;
+  // Nodes on loopback all read the same counter.
+  for (const NodeTraffic& node : nodes) {
+    total = loopback ? std::max(total, node.counterGrowth()) : plus(total, node.counterGrowth());
+  }
+  return total;
+}
+
+TrafficMeter::TrafficMeter(const Group& group, const Exchange& exchange, const ProbeSeams& seams)
+    : group_(group),
+      exchange_(exchange),
+      seams_(seams),
+      sentBefore_(exchange.statistics().networkBytesSent),
+      before_(readOwnCounters()) {
+  meet(group);
+}
+
+FabricEvidence TrafficMeter::read() const {
+  meet(group_);
+  const std::vector<CounterReading> after = readOwnCounters();
+  std::string mine;
+  for (std::size_t i = 0; i < std::min(before_.size(), after.size()); ++i) {
+    mine += encode(growthBetween(before_[i], after[i]));
+  }
+  const std::vector<std::string> growths = allGatherStrings(group_, mine);
+  const std::vector<std::uint64_t> sent = gather(group_, exchange_.statistics().networkBytesSent - sentBefore_);
+
+  FabricEvidence evidence{exchange_.transport(), std::vector<NodeTraffic>(exchange_.nodes())};
+  evidence.transport.emulatedWrites = !gatherMessages(group_, evidence.transport.emulatedWrites ? "yes" : "").empty();
+  const std::vector<int> nodeOfRank = exchange_.nodeOfRank();
+  for (int rank = 0; rank < group_.size; ++rank) {
+    NodeTraffic& node = evidence.nodes[nodeOfRank[rank]];
+    node.bytesSent += sent[rank];
+    merge(growths[rank], node.devices);
+  }
+  evidence.loopback = std::all_of(evidence.nodes.begin(), evidence.nodes.end(), [](const NodeTraffic& node) {
+    return node.devices.size() == 1 && node.devices.front().device == "lo";
+  });
+  return evidence;
+}
+
+std::vector<CounterReading> TrafficMeter::readOwnCounters() const {
+  const std::vector<std::string> devices = exchange_.transport().devices;
+  return seams_.readCounters ? seams_.readCounters(devices) : readCounters(devices);
+}
+
+bool providerMatches(const std::string& provider, const std::string& wanted) {
+  std::string core = folded(provider.substr(0, provider.find(';')));
+  if (folded(wanted) == folded(provider) || folded(wanted) == core) return true;
+  if (core == "efadirect") core = "efa";
+  if (core == "net" || core == "sockets") core = "tcp";
+  return folded(wanted) == core;
+}
+
+std::vector<Objection> judgeCounters(const FabricEvidence& evidence) {
+  std::vector<Objection> objections;
+  for (std::size_t node = 0; evidence.tested() && node < evidence.nodes.size(); ++node) {
+    if (const auto objection = judgeNode(evidence.nodes[node], node)) objections.push_back(*objection);
+  }
+  return objections;
+}
+
+std::optional<Objection> judgeProvider(const FabricEvidence& evidence, const std::string& required) {
+  if (!evidence.tested()) {
+    return Objection{ExitCode::kInconclusive,
+                     fmt::format("--require-provider {} cannot be met on one node; run on two or more", required)};
+  }
+  if (providerMatches(evidence.transport.provider, required)) return std::nullopt;
+  return Objection{ExitCode::kFail,
+                   fmt::format("the rows went over {0}, not {1}; run with CROSSDOCK_PROVIDER={1} to learn why it was "
+                               "passed over",
+                               evidence.transport.provider, required)};
+}
+
+}  // namespace crossdock::ops

@@ -1,0 +1,135 @@
+#include "ops/probe/probe.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "ops/json.hpp"
+#include "ops/launch/gather.hpp"
+#include "ops/launch/run_job.hpp"
+#include "ops/text.hpp"
+
+namespace crossdock::ops {
+namespace {
+
+/// The second round runs in memory that the first has used, and takes the other path through combine.
+constexpr int kRounds = 2;
+/// What every node sends, so that healthy counters pass their threshold with room to spare.
+constexpr std::uint64_t kBytesPerNode = 2 * kCounterThreshold;
+
+/// A round in which each rank has one expert and sends to the next node, whatever the user's shape and routing.
+Workload fillerFor(const Workload& workload, const std::vector<int>& nodeOfRank) {
+  constexpr int kHidden = 2048;
+  const std::vector<int> sizes = nodeSizesOf(nodeOfRank);
+  std::vector<std::vector<int>> members(sizes.size());
+  for (int rank = 0; rank < std::ssize(nodeOfRank); ++rank) members[nodeOfRank[rank]].push_back(rank);
+  RoutingFile trace;
+  trace.topk = 1;
+  for (const int node : nodeOfRank) {
+    const std::vector<int>& next = members[(node + 1) % members.size()];
+    trace.ids.push_back(next[trace.rows++ % std::ssize(next)]);
+  }
+  const std::size_t bytesPerToken = kHidden * sizeOf(DType::kBF16) * *std::min_element(sizes.begin(), sizes.end());
+  return {.hidden = kHidden,
+          .experts = static_cast<int>(nodeOfRank.size()),
+          .topk = 1,
+          .tokens = static_cast<std::int64_t>(kBytesPerNode / bytesPerToken + 1),
+          .seed = workload.seed,
+          .routing = {.file = std::make_shared<RoutingFile>(std::move(trace))}};
+}
+
+bool sentEnough(const FabricEvidence& evidence) {
+  return !evidence.tested() || std::all_of(evidence.nodes.begin(), evidence.nodes.end(),
+                                           [](const NodeTraffic& node) { return node.bytesSent >= kBytesPerNode; });
+}
+
+bool anyFails(const std::vector<Objection>& objections) {
+  return std::any_of(objections.begin(), objections.end(),
+                     [](const Objection& objection) { return objection.severity == ExitCode::kFail; });
+}
+
+/// Drivers refresh their counters every few milliseconds, or as rarely as every two seconds.
+FabricEvidence readSettled(const TrafficMeter& meter) {
+  FabricEvidence evidence = meter.read();
+  for (const int milliseconds : {50, 2000}) {
+    if (!anyFails(judgeCounters(evidence))) break;
+    std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+    evidence = meter.read();
+  }
+  return evidence;
+}
+
+/// Collective. Every rank gets all ranks' objections, and so reaches the same verdict.
+void objectTogether(const Group& group, const std::string& mine, std::vector<Objection>& objections) {
+  std::vector<std::string> reasons = gatherMessages(group, mine);
+  reasons.erase(std::unique(reasons.begin(), reasons.end()), reasons.end());
+  for (const std::string& reason : reasons) objections.push_back({ExitCode::kFail, reason});
+}
+
+ProbeResult probe(const Group& group, const JobPlan& plan, const Workload& workload, const Flag& requiredProvider,
+                  const ProbeSeams& seams) {
+  ExchangeOptions options = plan.exchangeOptions(group.rank, workload.experts);
+  options.log = [](const std::string&) {};  // The report names the provider.
+  Exchange exchange(group, options);
+  const std::vector<int> nodeOfRank = exchange.nodeOfRank();
+  ProbeResult result{.nodeSizes = nodeSizesOf(nodeOfRank), .ranks = group.size};
+
+  const TrafficMeter meter(group, exchange, seams);
+  Findings mine;
+  const auto run = [&](const Workload& shape) {
+    Findings found = runRound(group, exchange, shape, result.rounds, seams);
+    if (result.rounds++ >= kRounds) found.tally.digest = 0;  // Or it would depend on the split into nodes.
+    mine.tally += found.tally;
+    if (mine.firstFault.empty()) mine.firstFault = found.firstFault;
+  };
+  while (result.rounds < kRounds) run(workload);
+  if (!sentEnough(meter.read())) run(fillerFor(workload, nodeOfRank));
+  result.fabric = readSettled(meter);
+
+  for (const Tally& tally : gather(group, mine.tally)) result.tally += tally;
+  objectTogether(group, mine.firstFault, result.objections);
+  objectTogether(group, plan.findWrongNodes(group, nodeOfRank).value_or(""), result.objections);
+  for (const Objection& objection : judgeCounters(result.fabric)) result.objections.push_back(objection);
+  if (const auto objection = requiredProvider ? judgeProvider(result.fabric, *requiredProvider) : std::nullopt) {
+    result.objections.push_back(*objection);
+  }
+  if (plan.standsInForMachines && plan.nodes) {
+    result.objections.push_back(
+        {ExitCode::kInconclusive,
+         fmt::format("{} asks for {} nodes, but with no launcher they were only simulated here; start the probe under "
+                     "a launcher, or give --nodes if simulation is meant",
+                     plan.nodes->origin, plan.nodes->count)});
+  }
+  return result;
+}
+
+}  // namespace
+
+ExitCode ProbeResult::verdict() const {
+  if (!tally.clean() || anyFails(objections)) return ExitCode::kFail;
+  return objections.empty() ? ExitCode::kPass : ExitCode::kInconclusive;
+}
+
+std::string ProbeResult::digest() const { return fmt::format("{:016x}", tally.digest); }
+
+ExitCode runProbe(const ProbeFlags& flags, const Publish& publish, const ProbeSeams& seams) {
+  const auto prepare = [&](const JobPlan& plan, Settings& settings) -> RankWork {
+    const Workload workload = resolveWorkload(flags.workload, settings);
+    if (const Flag& provider = flags.requireProvider) {
+      if (folded(*provider).empty()) {
+        rejectInput(fmt::format("--require-provider is {}; name one, such as efa, verbs or tcp", inQuotes(*provider)));
+      }
+      settings.values.push_back({"require_provider", *provider, "--require-provider"});
+    }
+    requireMemoryFor(workload, plan.ranks, plan.localRanks());
+    return [&, workload](const Group& group) {
+      const ProbeResult result = probe(group, plan, workload, flags.requireProvider, seams);
+      return Report{result.verdict(), toText(workload, result), toJson(workload, result, settings)};
+    };
+  };
+  return runJob("probe", flags.job, prepare, publish);
+}
+
+}  // namespace crossdock::ops

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+
+#include "crossdock/reduction.hpp"
+#include "crossdock/tensor.hpp"
+#include "ops/input/settings.hpp"
+#include "ops/workload/router.hpp"
+
+namespace crossdock::ops {
+
+struct WorkloadFlags {
+  Flag model{}, hidden{}, experts{}, topk{}, tokens{}, routing{};
+  Flag dtype{}, layout{}, reduction{}, device{}, seed{};
+};
+
+/// What the probe and the benchmark send.
+struct Workload {
+  static constexpr int kScaleBlock = 128;  ///< FP8 rows have an FP32 scale for each block of this many values.
+
+  int hidden = 0;
+  int experts = 0;
+  int topk = 0;
+  std::int64_t tokens = 0;  ///< Per rank.
+  bool tokensGiven = false;
+  DType dtype = DType::kBF16;  ///< Of dispatch.
+  Layout layout = Layout::kExpert;
+  Reduction reduction{};
+  std::uint64_t seed = 0;
+  Routing routing{};
+
+  [[nodiscard]] bool isScaled() const { return dtype == DType::kFP8E4M3; }
+  [[nodiscard]] int scalesPerRow() const { return isScaled() ? (hidden + kScaleBlock - 1) / kScaleBlock : 0; }
+  [[nodiscard]] DType combineType() const { return isScaled() ? DType::kBF16 : dtype; }
+  [[nodiscard]] const char* layoutName() const { return layout == Layout::kExpert ? "expert" : "rank"; }
+  [[nodiscard]] const char* reductionName() const { return reduction.perRank ? "nested" : "exact"; }
+
+  /// Roughly what each of `ranks` ranks needs when the load is even.
+  [[nodiscard]] double bytesPerRank(int ranks) const;
+  /// Everything but the tokens, in one line.
+  [[nodiscard]] std::string describeRows() const;
+};
+
+/// Takes each value from the first of: its flag, --model, its EP_ variable, the routing file and its default.
+/// Throws kInvalidArgument, or kUnavailable for a device that this build lacks.
+[[nodiscard]] Workload resolveWorkload(const WorkloadFlags& flags, Settings& settings);
+
+/// Throws kInvalidArgument if `localRanks` of `ranks` would clearly not fit in this machine's memory.
+void requireMemoryFor(const Workload& workload, int ranks, int localRanks);
+
+}  // namespace crossdock::ops
