@@ -8,3 +8,5 @@ crossdock_layer(crossdock_fabric
           pci_tree.cpp provider.cpp system_fabric.cpp
   USES crossdock_base PkgConfig::hwloc ${CMAKE_DL_LIBS})
 target_include_directories(crossdock_fabric SYSTEM PRIVATE ${CROSSDOCK_LIBFABRIC_INCLUDE_DIR})
+
+crossdock_layer(crossdock_net SOURCES network.cpp ring_pipe.cpp USES crossdock_fabric crossdock_plan crossdock_base)

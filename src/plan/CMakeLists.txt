@@ -1,0 +1,6 @@
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+
+crossdock_layer(crossdock_plan
+  SOURCES inbound.cpp leg.cpp outbound.cpp placement.cpp route_tables.cpp topology.cpp
+  USES crossdock_base)
+target_include_directories(crossdock_plan SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+#include "base/descriptor.hpp"
+
+namespace crossdock::base {
+
+/// Owns mapped memory, readable and writable. It stays out of core dumps, which would fault in every sparse page.
+class Mapping {
+ public:
+  enum class OnFork : std::uint8_t { kKeep, kDrop };
+
+  Mapping() = default;
+  Mapping(Mapping&& other) noexcept { *this = std::move(other); }
+  Mapping& operator=(Mapping&& other) noexcept;
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  [[nodiscard]] static Mapping shared(const Descriptor& file, std::uint64_t offset, std::size_t bytes, OnFork onFork);
+  /// Private and zeroed. A forked child does not get it, so a NIC's pinned pages are never copied on write.
+  [[nodiscard]] static Mapping anonymous(std::size_t bytes);
+
+  [[nodiscard]] std::byte* data() const { return bytes_.data(); }
+  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
+
+ private:
+  Mapping(int fd, std::uint64_t offset, std::size_t bytes, OnFork onFork);
+
+  std::span<std::byte> bytes_;
+  Birthplace birthplace_;
+};
+
+[[nodiscard]] std::size_t pageBytes();
+
+}  // namespace crossdock::base

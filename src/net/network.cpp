@@ -1,0 +1,113 @@
+#include "net/network.hpp"
+
+#include <fmt/core.h>
+
+#include "base/blame.hpp"
+#include "crossdock/error.hpp"
+#include "crossdock/placement.hpp"
+
+namespace crossdock::net {
+namespace {
+
+static_assert(Placement::kMaxRanks <= Signal::kMaxRanks);
+static_assert(Network::kRowRing.slots <= Signal::kMaxSlots);
+
+RingShape callRing(const plan::Topology& topology, int a, int b) {
+  return topology.carriesRows(a, b) ? Network::kRowRing : Network::kHeaderRing;
+}
+
+/// Where the pipes to `peer` start in the region of `owner`; one past the last rank gives the region's size.
+std::size_t offsetOfPeer(const plan::Topology& topology, int owner, int peer) {
+  std::size_t offset = 0;
+  for (int other = 0; other < peer; ++other) {
+    if (topology.nodeOf(other) == topology.nodeOf(owner)) continue;
+    offset += Network::kWatchRing.regionBytes() + callRing(topology, owner, other).regionBytes();
+  }
+  return offset;
+}
+
+}  // namespace
+
+Network::Network(std::shared_ptr<Fabric> fabric, const LinkRequest& request, const std::string& provider,
+                 const plan::Topology& topology)
+    : fabric_(std::move(fabric)),
+      region_(base::Mapping::anonymous(
+          base::roundUp(offsetOfPeer(topology, request.rank, request.ranks), base::pageBytes()))),
+      port_{.region = region_.bytes(), .rank = request.rank},
+      pipes_(request.ranks) {
+  std::size_t maxWrites = 0;
+  for (int peer = 0; peer < request.ranks; ++peer) {
+    if (topology.nodeOf(peer) == topology.nodeOf(request.rank)) continue;
+    std::size_t here = offsetOfPeer(topology, request.rank, peer);
+    std::size_t there = offsetOfPeer(topology, peer, request.rank);
+    for (const base::Lane lane : {base::Lane::kWatch, base::Lane::kCalls}) {
+      const RingShape shape = lane == base::Lane::kWatch ? kWatchRing : callRing(topology, request.rank, peer);
+      pipes_[peer][static_cast<std::size_t>(lane)] = std::make_unique<RingPipe>(port_, peer, lane, shape, here, there);
+      here += shape.regionBytes();
+      there += shape.regionBytes();
+      maxWrites += shape.slots + 2;  // Each credit write returns half a ring, so two at most are under way.
+    }
+  }
+  link_ = fabric_->open(request, provider, region_.bytes(), maxWrites);
+  port_.link = link_.get();
+}
+
+void Network::connect(std::vector<std::string> addresses) {
+  for (std::size_t peer = 0; peer < addresses.size(); ++peer) {
+    if (!pipes_[peer].front()) addresses[peer].clear();
+  }
+  link_->connect(addresses);
+}
+
+RingPipe& Network::pipeOf(const Signal& signal) {
+  if (signal.rank >= static_cast<int>(pipes_.size()) || !pipes_[signal.rank].front()) {
+    throw Error(ErrorCode::kProtocol,
+                fmt::format("a write claims to come from rank {}, which is no remote peer", signal.rank));
+  }
+  return *pipes_[signal.rank][static_cast<std::size_t>(signal.lane)];
+}
+
+bool Network::poll() {
+  events_.arrived.clear();
+  events_.sent.clear();
+  events_.failures.clear();
+  link_->poll(events_);
+
+  bool moved = false;
+  for (const std::uint32_t word : events_.sent) {
+    const Signal tag = Signal::unpack(word);
+    pipeOf(tag).onSent(tag);
+    moved = moved || tag.lane == base::Lane::kCalls;
+  }
+  for (const std::uint32_t word : events_.arrived) {
+    const Signal signal = Signal::unpack(word);
+    RingPipe& pipe = pipeOf(signal);
+    base::blaming(signal.rank, [&] { pipe.onArrival(signal); });
+    moved = moved || signal.lane == base::Lane::kCalls;
+  }
+  for (LinkEvents::Failure& failure : events_.failures) {
+    if (failure.peer < 0) throw Error(ErrorCode::kSystem, "its network link failed: " + failure.cause);
+    for (const auto& pipe : pipes_[failure.peer]) {
+      if (pipe) pipe->abandon();
+    }
+    failures_.push_back(std::move(failure));
+  }
+  return moved;
+}
+
+void Network::settle() {
+  std::erase_if(port_.owing, [](RingPipe* pipe) { return pipe->settle(); });
+}
+
+// Nothing announces the end of back-pressure, so a rank that owes a write only naps.
+std::span<const int> Network::prepareToSleep() {
+  return port_.owing.empty() ? link_->prepareToSleep() : std::span<const int>();
+}
+
+Transport Network::describe() const {
+  Transport transport = link_->describe();
+  transport.stagingBytes = region_.bytes().size();
+  return transport;
+}
+
+}  // namespace crossdock::net

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/mapping.hpp"
+#include "net/link.hpp"
+#include "net/ring_pipe.hpp"
+#include "plan/topology.hpp"
+
+namespace crossdock::net {
+
+/// One rank's pipes to the ranks of other nodes, in one registered region whose size depends on the topology alone.
+class Network {
+ public:
+  /// Between a source and its forwarder. Writes of this size run at full speed on TCP and on EFA.
+  static constexpr RingShape kRowRing{8, (std::size_t{256} << 10) + 4096};
+  /// Between other ranks, which exchange only headers unless a call is masked.
+  static constexpr RingShape kHeaderRing{4, std::size_t{16} << 10};
+  static constexpr RingShape kWatchRing{4, std::size_t{1} << 10};
+
+  Network(std::shared_ptr<Fabric> fabric, const LinkRequest& request, const std::string& provider,
+          const plan::Topology& topology);
+  Network(const Network&) = delete;
+  Network& operator=(const Network&) = delete;
+
+  [[nodiscard]] std::string address() const { return link_->address(); }
+  void connect(std::vector<std::string> addresses);
+
+  [[nodiscard]] base::Pipe& pipe(int peer, base::Lane lane) { return *pipes_[peer][static_cast<std::size_t>(lane)]; }
+
+  /// Moves every pipe along. True if one of the calls' lane moved. Throws if the link as a whole has failed.
+  bool poll();
+  /// Posts the credits that are due, and the writes that the link refused.
+  void settle();
+  /// The peers to which a write has failed since this was last asked.
+  [[nodiscard]] std::vector<LinkEvents::Failure> takeFailures() { return std::exchange(failures_, {}); }
+  /// As Link::prepareToSleep.
+  [[nodiscard]] std::span<const int> prepareToSleep();
+
+  /// As Link::delivered.
+  [[nodiscard]] bool delivered() { return link_->delivered(); }
+
+  [[nodiscard]] std::uint64_t bytesSent() const { return port_.bytesSent; }
+  [[nodiscard]] Transport describe() const;
+
+ private:
+  [[nodiscard]] RingPipe& pipeOf(const Signal& signal);
+
+  std::shared_ptr<Fabric> fabric_;
+  base::Mapping region_;
+  std::unique_ptr<Link> link_;  // After the region, which must outlive it.
+  RingPipe::Port port_;
+  std::vector<std::array<std::unique_ptr<RingPipe>, base::kLanes>> pipes_;
+  LinkEvents events_;
+  std::vector<LinkEvents::Failure> failures_;
+};
+
+}  // namespace crossdock::net

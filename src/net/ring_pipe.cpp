@@ -1,0 +1,108 @@
+#include "net/ring_pipe.hpp"
+
+#include <cstring>
+
+#include "crossdock/error.hpp"
+
+namespace crossdock::net {
+namespace {
+
+// The length travels in the slot because a completion's own length cannot be trusted on every provider.
+std::uint64_t lengthOf(const std::byte* slot) {
+  std::uint64_t bytes = 0;
+  std::memcpy(&bytes, slot, sizeof bytes);
+  return bytes;
+}
+
+}  // namespace
+
+RingPipe::RingPipe(Port& port, int peer, base::Lane lane, RingShape shape, std::size_t localOffset,
+                   std::size_t remoteOffset)
+    : port_(port), peer_(peer), lane_(lane), shape_(shape), localOffset_(localOffset), remoteOffset_(remoteOffset) {}
+
+std::span<std::byte> RingPipe::claim() {
+  const auto slot = static_cast<std::uint32_t>(published_ % shape_.slots);
+  if (credits_ == 0 || (busy_ >> slot & 1) != 0) return {};
+  return {local(outgoingAt(slot)) + kPrefixBytes, capacity()};
+}
+
+void RingPipe::publish(std::size_t bytes) {
+  const auto slot = static_cast<std::uint32_t>(published_++ % shape_.slots);
+  const std::uint64_t length = bytes;
+  std::memcpy(local(outgoingAt(slot)), &length, sizeof length);
+  --credits_;
+  busy_ |= 1U << slot;
+  if (!postSlots()) owe();
+}
+
+base::Bytes RingPipe::front() {
+  const auto slot = static_cast<std::uint32_t>(read_ % shape_.slots);
+  if ((arrived_ >> slot & 1) == 0) return {};
+  const std::uint64_t bytes = lengthOf(local(incomingAt(slot)));
+  if (bytes == 0 || bytes > capacity()) throw Error(ErrorCode::kProtocol, "it sent a slot of impossible length");
+  return {local(incomingAt(slot)) + kPrefixBytes, bytes};
+}
+
+void RingPipe::release() {
+  arrived_ &= ~(1U << read_++ % shape_.slots);
+  ++unreported_;
+  // Not posted here: a slot that leaves before the next poll carries the credits for nothing.
+  if (creditsDue()) owe();
+}
+
+void RingPipe::onArrival(const Signal& signal) {
+  const bool badSlot = signal.hasSlot && (signal.slot >= shape_.slots || (arrived_ >> signal.slot & 1) != 0);
+  if (badSlot || credits_ + signal.credits > shape_.slots) {
+    throw Error(ErrorCode::kProtocol, "it signalled a slot or credit that it never had");
+  }
+  credits_ += signal.credits;
+  if (signal.hasSlot) arrived_ |= 1U << signal.slot;
+}
+
+void RingPipe::onSent(const Signal& tag) {
+  if (tag.hasSlot) {
+    busy_ &= ~(1U << tag.slot);
+    return;
+  }
+  creditInFlight_ = false;
+  if (creditsDue()) owe();
+}
+
+bool RingPipe::settle() {
+  constexpr std::size_t kCreditBytes = 8;  // EFA wants real bytes behind an immediate.
+  bool settled = postSlots();
+  if (settled && creditsDue()) {
+    const std::size_t lines = outgoingAt(shape_.slots);
+    settled = creditInFlight_ = post(lines + RingShape::kCreditLine, lines, kCreditBytes, false, 0);
+  }
+  owing_ = !settled && !abandoned_;
+  return !owing_;
+}
+
+bool RingPipe::postSlots() {
+  for (; posted_ < published_; ++posted_) {
+    const auto slot = static_cast<std::uint32_t>(posted_ % shape_.slots);
+    const std::size_t bytes = kPrefixBytes + lengthOf(local(outgoingAt(slot)));
+    if (!post(outgoingAt(slot), incomingAt(slot), bytes, true, slot)) return false;
+  }
+  return true;
+}
+
+bool RingPipe::post(std::size_t from, std::size_t to, std::size_t bytes, bool hasSlot, std::uint32_t slot) {
+  const Write write{.peer = peer_,
+                    .localOffset = localOffset_ + from,
+                    .remoteOffset = remoteOffset_ + to,
+                    .bytes = bytes,
+                    .immediate = Signal{port_.rank, lane_, hasSlot, slot, unreported_}.pack(),
+                    .tag = Signal{peer_, lane_, hasSlot, slot, 0}.pack()};
+  if (abandoned_ || !port_.link->post(write)) return false;
+  unreported_ = 0;
+  port_.bytesSent += bytes;
+  return true;
+}
+
+void RingPipe::owe() {
+  if (!std::exchange(owing_, true)) port_.owing.push_back(this);
+}
+
+}  // namespace crossdock::net

@@ -1,0 +1,167 @@
+#include "node/heap.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/codec.hpp"
+#include "crossdock/error.hpp"
+#include "node/machine.hpp"
+
+namespace crossdock::node {
+namespace {
+
+std::uint64_t pageFloor(std::uint64_t offset) { return offset & ~(base::pageBytes() - 1); }
+std::uint64_t pageCeiling(std::uint64_t offset) { return pageFloor(offset + base::pageBytes() - 1); }
+
+/// Calls `visit` with the pages under the ascending `ranges`, each page once.
+template <typename Visit>
+void forEachPages(std::uint64_t offset, std::span<const Range> ranges, const Visit& visit) {
+  std::uint64_t done = offset;
+  for (const Range range : ranges) {
+    const Range pages{std::max(done, pageFloor(offset + range.begin)), pageCeiling(offset + range.end)};
+    if (range.size() == 0 || pages.begin >= pages.end) continue;
+    visit(pages);
+    done = pages.end;
+  }
+}
+
+}  // namespace
+
+Lease::~Lease() {
+  if (heap_->birthplace_.forked()) return;
+  const std::lock_guard lock(heap_->mutex_);
+  heap_->used_.remove(used_);
+  heap_->free_.add({used_.begin, reservedEnd_});
+  if (quarantined_) heap_->quarantined_ -= used_.size();
+  if (heap_->retired_) heap_->trimLocked();
+}
+
+void Lease::truncate(std::size_t bytes) {
+  const std::uint64_t end = std::min(used_.end, used_.begin + pageCeiling(std::max<std::size_t>(bytes, 1)));
+  const std::lock_guard lock(heap_->mutex_);
+  heap_->used_.remove({end, used_.end});
+  heap_->free_.add({end, reservedEnd_});
+  used_.end = reservedEnd_ = end;
+}
+
+void Lease::markQuarantined() {
+  const std::lock_guard lock(heap_->mutex_);
+  if (!std::exchange(quarantined_, true)) heap_->quarantined_ += used_.size();
+}
+
+// A forked child keeps the mapping, so that it can still read its parent's tensors.
+Heap::Heap(std::size_t limit)
+    : limit_(limit),
+      numaNode_(currentNumaNode()),
+      segments_(SharedFile::create("crossdock-heap"), base::Mapping::OnFork::kKeep) {}
+
+std::shared_ptr<Lease> Heap::lease(std::size_t bytes) {
+  const Range all{0, bytes};
+  return lease(bytes, {&all, 1});
+}
+
+std::shared_ptr<Lease> Heap::lease(std::size_t bytes, std::span<const Range> backed) {
+  const std::uint64_t size = pageCeiling(std::max<std::size_t>(bytes, 1));
+  const std::lock_guard lock(mutex_);
+  const Range room = findRoom(size);
+  back(room.begin, backed);
+  // Outputs vary a little from call to call. Unbacked headroom lets the next one fit the same warm pages.
+  const Range used{room.begin, room.begin + size};
+  const std::uint64_t reservedEnd = std::min(room.end, used.end + pageFloor(size / 8));
+  auto lease = std::make_shared<Lease>(shared_from_this(), segments_.resolve(used.begin, size), used, reservedEnd);
+  free_.remove({used.begin, reservedEnd});
+  used_.add(used);
+  return lease;
+}
+
+// The lowest addresses are the ones used most, so first fit is also the warmest fit.
+Range Heap::findRoom(std::uint64_t bytes) {
+  for (const Range range : free_.ranges()) {
+    if (range.size() >= bytes) return range;
+  }
+  for (int segment = 0; segment < Segments::kCount; ++segment) {
+    const Range range = Segments::rangeOf(segment);
+    if (segments_.isMapped(segment) || range.size() < bytes) continue;
+    segments_.file().growTo(range.end);
+    preferNumaNode({segments_.resolve(range.begin, range.size()), range.size()}, numaNode_);
+    free_.add(range);
+    return range;
+  }
+  throw Error(ErrorCode::kOutOfMemory,
+              fmt::format("the heap has no addresses left for {} bytes; lower the capacity or the batch", bytes));
+}
+
+void Heap::back(std::uint64_t offset, std::span<const Range> backed) {
+  std::vector<Range> cold;
+  const auto findCold = [&] {
+    cold.clear();
+    std::uint64_t bytes = 0;
+    forEachPages(offset, backed, [&](Range pages) {
+      committed_.forEachGap(pages, [&](Range gap) {
+        cold.push_back(gap);
+        bytes += gap.size();
+      });
+    });
+    return bytes;
+  };
+  if (committed_.total() + findCold() > limit_) {
+    trimLocked();
+    if (const std::uint64_t needed = findCold(); committed_.total() + needed > limit_) {
+      throw Error(ErrorCode::kOutOfMemory,
+                  fmt::format("the heap needs {} bytes, but {} of its limit of {} are free; drop tensors that are done "
+                              "with, use a smaller batch, or raise CROSSDOCK_HEAP_LIMIT",
+                              needed, limit_ - committed_.total(), limit_));
+    }
+  }
+  for (const Range range : cold) {
+    segments_.file().commit(range);
+    committed_.add(range);
+  }
+  peakCommitted_ = std::max<std::size_t>(peakCommitted_, committed_.total());
+}
+
+std::optional<std::uint64_t> Heap::locate(const void* address, std::size_t bytes) const {
+  const std::lock_guard lock(mutex_);
+  return segments_.locate(address, bytes);
+}
+
+std::byte* Heap::resolve(std::uint64_t offset, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  return segments_.resolve(offset, bytes);
+}
+
+std::size_t Heap::trim() {
+  const std::lock_guard lock(mutex_);
+  return trimLocked();
+}
+
+std::size_t Heap::trimLocked() {
+  const std::uint64_t before = committed_.total();
+  for (int segment = 0; segment < Segments::kCount; ++segment) {
+    if (!segments_.isMapped(segment)) continue;
+    // Not only what is known to be committed: a caller may have touched a sparse tail.
+    used_.forEachGap(Segments::rangeOf(segment), [&](Range idle) {
+      segments_.file().decommit(idle);
+      committed_.remove(idle);
+    });
+  }
+  return before - committed_.total();
+}
+
+void Heap::retire() {
+  const std::lock_guard lock(mutex_);
+  retired_ = true;
+  trimLocked();
+}
+
+HeapUsage Heap::usage() const {
+  const std::lock_guard lock(mutex_);
+  return {.limit = limit_,
+          .committed = committed_.total(),
+          .peakCommitted = peakCommitted_,
+          .leased = used_.total(),
+          .quarantined = quarantined_};
+}
+
+}  // namespace crossdock::node

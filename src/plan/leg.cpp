@@ -1,0 +1,94 @@
+#include "plan/leg.hpp"
+
+#include <algorithm>
+
+#include "crossdock/error.hpp"
+
+namespace crossdock::plan {
+namespace {
+
+[[noreturn]] void reject(const char* what) { throw Error(ErrorCode::kProtocol, what); }
+
+}  // namespace
+
+Cursors::Cursors(const Atlas& atlas, Layout layout, std::size_t reach, bool keepsRemote)
+    : atlas_(&atlas),
+      layout_(layout),
+      keepsRemote_(keepsRemote),
+      members_(reach),
+      experts_(layout == Layout::kExpert ? atlas.firstPosition(reach) : 0) {}
+
+Load Cursors::grant(std::size_t member, const Load& size, std::span<const std::int32_t>& shares) {
+  const std::size_t experts = layout_ == Layout::kExpert ? atlas_->expertsOfMember(member) : 0;
+  if (shares.size() < 2 + 2 * experts) reject("its grant is too short");
+  const auto within = [](std::int64_t first, std::int64_t count, std::int64_t& end) {
+    if (first < 0 || count < 0 || first + count > kMaxRows) reject("its grant is impossible");
+    if (count > 0) end = std::max(end, first + count);
+    return Span{static_cast<std::int32_t>(first), static_cast<std::int32_t>(first + count)};
+  };
+  Load end;
+  members_[member].records = within(shares[0], shares[1], end.records);
+  members_[member].granted = true;
+  if (layout_ == Layout::kRank) end.rows = end.records;
+  for (std::size_t expert = 0; expert < experts; ++expert) {
+    experts_[atlas_->firstPosition(member) + expert] =
+        within(shares[2 + expert], shares[2 + experts + expert], end.rows);
+  }
+  if (!end.fitsIn(size)) reject("its grant lies outside its output");
+  shares = shares.subspan(2 + 2 * experts);
+  return end;
+}
+
+void Cursors::place(std::span<const std::int32_t> ids, int topk, Slot* slots) {
+  if (layout_ == Layout::kExpert) {
+    placeAll<true>(ids, topk, slots);
+  } else {
+    placeAll<false>(ids, topk, slots);
+  }
+}
+
+template <bool kPerExpert>
+void Cursors::placeAll(std::span<const std::int32_t> ids, int topk, Slot* slots) {
+  const Atlas& atlas = *atlas_;
+  const std::size_t reach = members_.size();
+  Member* const members = members_.data();
+  Span* const experts = experts_.data();
+  std::int32_t token = token_;
+  for (const std::int32_t* id = ids.data(); id != ids.data() + ids.size(); ++token) {
+    for (const std::int32_t* end = id + topk; id != end; ++id, ++slots) {
+      if (!atlas.isId(*id)) reject("it sent an expert id out of range");
+      const Atlas::Entry entry = atlas[*id];
+      if (static_cast<std::size_t>(entry.member) < reach && members[entry.member].granted) {
+        Member& member = members[entry.member];
+        const std::int16_t leads = member.lastToken != token ? 1 : 0;
+        const std::int32_t record = member.records.next - 1 + leads;
+        if (record >= member.records.end) reject("it sent more tokens than it announced");
+        member.lastToken = token;
+        member.records.next = record + 1;
+        std::int32_t row = record;
+        if constexpr (kPerExpert) {
+          if (experts[entry.position].next == experts[entry.position].end)
+            reject("it sent more rows than it announced");
+          row = experts[entry.position].next++;
+        }
+        *slots = {entry.rank, row, record, static_cast<std::int16_t>(entry.member), leads};
+      } else if (keepsRemote_ && entry.rank >= 0 && entry.member < 0) {
+        if (lastTokenOfRemote_.empty()) lastTokenOfRemote_.assign(atlas.placement().ranks(), -1);
+        const std::int16_t leads = lastTokenOfRemote_[entry.rank] != token ? 1 : 0;
+        lastTokenOfRemote_[entry.rank] = token;
+        *slots = {entry.rank, -1, -1, -1, leads};
+      } else {
+        *slots = kEmptySlot;
+      }
+    }
+  }
+  token_ = token;
+}
+
+bool Cursors::exhausted() const {
+  const auto spent = [](const Span& span) { return span.next == span.end; };
+  return std::all_of(experts_.begin(), experts_.end(), spent) &&
+         std::all_of(members_.begin(), members_.end(), [&](const Member& member) { return spent(member.records); });
+}
+
+}  // namespace crossdock::plan

@@ -1,0 +1,71 @@
+#pragma once
+
+// Step three of planning: a holder deals the granted rows to a source's tokens, in order.
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "plan/atlas.hpp"
+#include "plan/inbound.hpp"
+#include "plan/table.hpp"
+
+namespace crossdock::plan {
+
+/// Where one top-k slot of a token went.
+struct Slot {
+  std::int32_t rank;  ///< -1 if it selects nothing that this leg knows of.
+  std::int32_t row;   ///< These two are set only if `member` is.
+  std::int32_t record;
+  std::int16_t member;  ///< -1 if the owner is remote, or gave no grant.
+  std::int16_t leads;   ///< 1 for the token's first slot on this rank, else 0.
+};
+
+inline constexpr Slot kEmptySlot{-1, -1, -1, -1, 0};
+
+/// The tokens of one source that one rank holds: all its own, or those that it forwards.
+struct Leg {
+  int source = 0;
+  std::int32_t tokens = 0;
+  Table<Slot> slots{};     ///< [tokens, K]
+  Table<float> weights{};  ///< [tokens, K], if the dispatch carried any.
+};
+
+/// The next free row of each of a node's experts, for one leg.
+class Cursors {
+ public:
+  /// The leg may write to the first `reach` members. Only the holder's own leg keeps slots beyond them.
+  Cursors(const Atlas& atlas, Layout layout, std::size_t reach, bool keepsRemote);
+
+  /// Takes this leg's share, as Inbound::appendShare wrote it, off the front of `shares`.
+  /// Throws kProtocol unless it lies within an output of `size`. Returns where in the output it ends.
+  Load grant(std::size_t member, const Load& size, std::span<const std::int32_t>& shares);
+
+  /// Fills a slot per id, for the leg's next tokens. Throws kProtocol for a bad id, or one past its grant.
+  void place(std::span<const std::int32_t> ids, int topk, Slot* slots);
+  /// Whether every granted row has been dealt, so that none is left unwritten.
+  [[nodiscard]] bool exhausted() const;
+
+ private:
+  struct Span {
+    std::int32_t next = 0;
+    std::int32_t end = 0;
+  };
+  struct Member {
+    Span records;
+    std::int32_t lastToken = -1;
+    bool granted = false;
+  };
+  template <bool kPerExpert>
+  void placeAll(std::span<const std::int32_t> ids, int topk, Slot* slots);
+
+  const Atlas* atlas_;
+  Layout layout_;
+  bool keepsRemote_;
+  std::vector<Member> members_;
+  std::vector<Span> experts_;
+  std::vector<std::int32_t> lastTokenOfRemote_;
+  std::int32_t token_ = 0;
+};
+
+}  // namespace crossdock::plan

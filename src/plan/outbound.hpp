@@ -1,0 +1,31 @@
+#pragma once
+
+// Step one of planning: a source counts its selections.
+
+#include <cstdint>
+#include <vector>
+
+#include "crossdock/tensor.hpp"
+#include "plan/atlas.hpp"
+#include "plan/inbound.hpp"
+#include "plan/table.hpp"
+
+namespace crossdock::plan {
+
+/// Per gateway: the tokens that cross to it, ascending.
+using Shipments = std::vector<std::vector<std::int32_t>>;
+
+struct Outbound {
+  /// `expertIds` is [T, K], int32 or int64, with T x K at most kMaxRows. Throws kInvalidArgument for a bad id.
+  Outbound(const Tensor& expertIds, const Atlas& atlas, const Paths& paths);
+
+  /// The most that this source adds to any one output.
+  [[nodiscard]] Load heaviestLoad(const Placement& placement, const Shape& shape) const;
+
+  Table<std::int32_t> ids;               ///< [T, K], checked and contiguous.
+  std::vector<std::int32_t> selections;  ///< Per global expert.
+  std::vector<std::int32_t> tokensTo;    ///< Per rank: the tokens that select any of its experts.
+  Shipments shipments;
+};
+
+}  // namespace crossdock::plan

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+#include "crossdock/reduction.hpp"
+#include "plan/leg.hpp"
+#include "plan/topology.hpp"
+
+namespace crossdock::plan {
+
+/// A token's slots on one rank.
+struct RankGroup {
+  std::int32_t nodeKey;  ///< Equal for the groups of a node's sum; 0 if there are no such sums.
+  std::int32_t rankKey;
+  std::int32_t slot;  ///< The first of them.
+};
+
+/// Lists a token's groups in the order in which `reduction` adds them, each node's together. `storage` holds K.
+[[nodiscard]] inline std::span<RankGroup> orderGroups(std::span<const Slot> slots, const Reduction& reduction,
+                                                      const Topology& topology, RankGroup* storage) {
+  const auto topk = static_cast<std::int32_t>(slots.size());
+  std::size_t count = 0;
+  for (std::int32_t slot = 0; slot < topk; ++slot) {
+    storage[count] = {0, slots[slot].rank, slot};
+    count += slots[slot].leads;
+  }
+  const std::span groups(storage, count);
+
+  for (RankGroup& group : groups) {
+    const std::int32_t rank = group.rankKey;
+    if (reduction.perNode) group.nodeKey = topology.nodeOf(rank);
+    if (reduction.order == GroupOrder::kAscending) continue;
+    for (std::int32_t slot = 0; slot < topk; ++slot) {
+      const std::int32_t other = slots[slot].rank;
+      if (other == rank) group.rankKey = slot;
+      if (reduction.perNode && other >= 0 && topology.nodeOf(other) == topology.nodeOf(rank)) group.nodeKey = slot;
+    }
+  }
+  std::sort(groups.begin(), groups.end(), [](const RankGroup& a, const RankGroup& b) {
+    return a.nodeKey != b.nodeKey ? a.nodeKey < b.nodeKey : a.rankKey < b.rankKey;
+  });
+  return groups;
+}
+
+}  // namespace crossdock::plan
