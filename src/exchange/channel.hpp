@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/pipe.hpp"
+#include "exchange/messages.hpp"
+
+namespace crossdock::exchange {
+
+struct Message {
+  MessageType type;
+  base::Bytes bytes;  ///< Aligned to 16.
+};
+
+/// Ordered messages of any size over a pipe. Small ones share a slot; those that fit one are never copied.
+/// Each bears the number of its call. No method blocks.
+class Channel {
+ public:
+  explicit Channel(base::Pipe& pipe) : pipe_(pipe) {}
+
+  /// Always succeeds: what the pipe cannot take yet is kept until flush().
+  void send(MessageType type, std::uint64_t call, base::Bytes bytes);
+  /// Room to build a message of at least `bytes` in place, or nothing until the peer has caught up.
+  [[nodiscard]] std::span<std::byte> reserve(std::size_t bytes);
+  /// Sends the first `bytes` of that room. Room that is never committed is simply forgotten.
+  void commit(MessageType type, std::uint64_t call, std::size_t bytes);
+  /// Publishes all that the pipe will take. True if that was anything.
+  bool flush();
+  /// Whether everything sent will arrive without further help from this rank.
+  [[nodiscard]] bool drained() const { return filled_ == 0 && backlog_.empty() && pipe_.drained(); }
+
+  /// The next message, if it belongs to `call`. Those of earlier calls, which ended in an error, are dropped, and one
+  /// of a later call waits. It stays valid until pop(). Throws kProtocol.
+  [[nodiscard]] const Message* peek(std::uint64_t call);
+  void pop();
+
+ private:
+  /// Precedes each piece of a message.
+  struct Frame {
+    std::uint64_t call;
+    std::uint32_t bytes;
+    MessageType type;
+    std::uint16_t last;
+  };
+  struct Waiting {
+    MessageType type;
+    std::uint64_t call;
+    std::vector<std::byte> bytes;
+    std::size_t sent = 0;
+  };
+
+  /// Room for at least `bytes` behind a frame, in the open slot or else in a new one.
+  [[nodiscard]] std::span<std::byte> roomFor(std::size_t bytes);
+  [[nodiscard]] bool fitsSlot(std::size_t bytes) const { return bytes <= pipe_.capacity() - sizeof(Frame); }
+  void append(const Frame& frame);
+  bool publish();
+  void skipFrame();
+
+  base::Pipe& pipe_;
+
+  std::span<std::byte> open_;
+  std::size_t filled_ = 0;
+  std::deque<Waiting> backlog_;
+  std::vector<std::byte> oversize_;
+  bool buildingOversize_ = false;
+
+  base::Bytes unread_;          // The rest of the pipe's front slot.
+  std::size_t frameBytes_ = 0;  // Of its first frame, while that holds the current message.
+  std::vector<std::byte> pieces_;
+  std::optional<Message> current_;
+  std::uint64_t currentCall_ = 0;
+};
+
+}  // namespace crossdock::exchange

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <poll.h>
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "base/blame.hpp"
+#include "exchange/channel.hpp"
+#include "net/network.hpp"
+#include "node/neighbour.hpp"
+#include "plan/topology.hpp"
+
+namespace crossdock::exchange {
+
+/// One lane's channels to every rank, this one included.
+class Post {
+ public:
+  /// A held message waits for the rows that follow it, or for flush(), so that one network write carries both.
+  enum class When : std::uint8_t { kNow, kHeld };
+
+  void addPeer(base::Pipe& pipe);
+
+  void send(int peer, MessageType type, std::uint64_t call, base::Bytes bytes = {}, When when = When::kNow);
+  /// As in Channel. Committing sends at once.
+  [[nodiscard]] std::span<std::byte> reserve(int peer, std::size_t bytes) {
+    return peers_[peer].channel.reserve(bytes);
+  }
+  void commit(int peer, MessageType type, std::uint64_t call, std::size_t bytes);
+  /// True if anything left.
+  bool flush();
+  /// The peers whose messages still need this rank's help to arrive, as of the last flush().
+  [[nodiscard]] const std::vector<int>& undrained() const { return undrained_; }
+  /// Stops waiting for what was sent to a peer that is lost.
+  void forget(int peer);
+
+  [[nodiscard]] const Message* peek(int peer, std::uint64_t call) {
+    return base::blaming(peer, [&] { return peers_[peer].channel.peek(call); });
+  }
+  /// Nothing if another type comes first.
+  [[nodiscard]] const Message* peek(int peer, std::uint64_t call, MessageType type) {
+    const Message* message = peek(peer, call);
+    return message != nullptr && message->type == type ? message : nullptr;
+  }
+  void pop(int peer) { peers_[peer].channel.pop(); }
+  /// Drops what has come for earlier calls, since its sender may be waiting for the room.
+  void discardBefore(std::uint64_t call);
+
+ private:
+  struct Peer {
+    explicit Peer(base::Pipe& pipe) : channel(pipe) {}
+    Channel channel;
+    bool listed = false;
+  };
+  void track(int peer);
+
+  std::deque<Peer> peers_;
+  std::vector<int> undrained_;
+};
+
+/// Everything that connects one rank to the others. One thread at a time uses it, except for wake().
+class Mesh {
+ public:
+  /// `neighbours` has an entry per rank, null for those of other nodes. `network` is null if there are none such.
+  Mesh(std::unique_ptr<node::Home> home, std::vector<std::unique_ptr<node::Neighbour>> neighbours,
+       std::unique_ptr<net::Network> network);
+
+  [[nodiscard]] int ranks() const { return static_cast<int>(neighbours_.size()); }
+  [[nodiscard]] node::Home& home() const { return *home_; }
+  [[nodiscard]] node::Neighbour* neighbour(int rank) const { return neighbours_[rank].get(); }
+  [[nodiscard]] net::Network* network() const { return network_.get(); }
+  [[nodiscard]] Post& calls() { return calls_; }
+  [[nodiscard]] Post& watch() { return watch_; }
+
+  /// Each is true if something of the calls' lane moved.
+  bool receive() { return network_ && network_->poll(); }
+  bool flush();
+
+  /// Runs `lastLook` and, unless that returns true, sleeps until a peer or wake() says so, for `limit` at most.
+  template <typename Look>
+  void sleepUnless(const Look& lastLook, std::chrono::microseconds limit) {
+    home_->doorbell().arm();
+    if (!lastLook()) sleep(limit);
+    home_->doorbell().disarm();
+  }
+  void wake() const { home_->doorbell().ring(); }
+
+ private:
+  void sleep(std::chrono::microseconds limit);
+
+  std::unique_ptr<node::Home> home_;
+  std::vector<std::unique_ptr<node::Neighbour>> neighbours_;
+  std::unique_ptr<net::Network> network_;
+  Post calls_;
+  Post watch_;
+  std::vector<pollfd> descriptors_;
+};
+
+}  // namespace crossdock::exchange

@@ -1,0 +1,169 @@
+#include "exchange/runner.hpp"
+
+#include <fmt/core.h>
+#include <sched.h>
+
+#include "base/cpu.hpp"
+
+namespace crossdock::exchange {
+namespace {
+
+using base::Clock;
+using std::chrono::microseconds;
+using std::chrono::milliseconds;
+
+constexpr milliseconds kLookEvery{1};
+// A sleeping thread takes tens of microseconds to wake, so a wait first spins, and then yields.
+constexpr microseconds kSpin{50};
+constexpr microseconds kYield{2000};
+constexpr microseconds kCrowdedYield{100};
+
+}  // namespace
+
+Runner::Runner(std::unique_ptr<Context> context, const std::atomic<double>& timeoutSeconds, bool crowded)
+    : context_(std::move(context)),
+      timeoutSeconds_(timeoutSeconds),
+      crowded_(crowded),
+      watch_(*context_->mesh, context_->rank),
+      supervisor_(*context_, watch_) {}
+
+std::optional<Outcome> Runner::resume(Operation& operation) {
+  if (broken_) {
+    return Error(broken_->code(),
+                 fmt::format("the exchange is broken until shrink() or a rebuild: {}", broken_->what()),
+                 broken_->ranks(), broken_->reporter());
+  }
+  const auto finished = [&] {
+    return operation.phase() == Phase::kFlush && context_->mesh->calls().undrained().empty();
+  };
+  try {
+    if (!begun_) {
+      idleSince_ = now_ = Clock::now();
+      operation.attach(*context_, number_);
+      supervisor_.admit(operation, now_);
+      begun_ = true;
+      operation.begin();
+    }
+    if (!step(operation, false) && !finished()) pause(operation);
+    if (!finished()) return std::nullopt;
+    // A rank that was given up on while it was stopped may find all the messages that it needs, but must still fail.
+    if (context_->mesh->home().alarmed()) look(&operation);
+    supervisor_.heedNotices(operation);
+  } catch (const Error& error) {
+    return abort(operation, error);
+  } catch (const std::exception& error) {
+    return abort(operation, Error(ErrorCode::kSystem, error.what()));
+  }
+  begun_ = false;
+  account(number_++ > 0);
+  return operation.takeOutcome();
+}
+
+bool Runner::step(Operation& operation, bool mustLook) {
+  Mesh& mesh = *context_->mesh;
+  bool moved = operation.step();
+  moved = mesh.flush() || moved;
+  moved = mesh.receive() || moved;
+  now_ = Clock::now();
+  if (moved) {
+    idleSince_ = now_;
+    supervisor_.noteProgress(now_);
+  }
+  if (mustLook || now_ - lookedAt_ >= kLookEvery) {
+    look(&operation);
+    supervisor_.heedNotices(operation);
+    const std::size_t masked = context_->maskedRanks.size();
+    if (!moved) supervisor_.review(operation, now_, base::fromSeconds(timeoutSeconds_));
+    moved = moved || context_->maskedRanks.size() != masked;
+  }
+  return moved;
+}
+
+void Runner::pause(Operation& operation) {
+  const Clock::duration idle = now_ - idleSince_;
+  if (!crowded_ && idle < kSpin) {
+    base::relax();
+  } else if (idle < (crowded_ ? kCrowdedYield : kYield)) {
+    sched_yield();
+  } else {
+    const Phase before = operation.phase();
+    context_->mesh->sleepUnless([&] { return step(operation, true) || operation.phase() != before; }, kTick);
+  }
+}
+
+void Runner::look(const Operation* operation) {
+  lookedAt_ = now_;
+  watch_.look({number_, operation != nullptr, operation != nullptr ? operation->phase() : Phase::kHeaders});
+  context_->quarantine.sweep(*context_->mesh);
+}
+
+Error Runner::abort(Operation& operation, const Error& cause) {
+  const int self = context_->rank;
+  if (cause.reporter() >= 0) {
+    leave(Notice::kBroken, cause);
+  } else {
+    leave(Notice::kBroken, Error(cause.code(),
+                                 fmt::format("rank {}, {} (call {}), phase {}: {}", self, nameOf(operation.kind()),
+                                             number_, nameOf(operation.phase()), cause.what()),
+                                 cause.ranks().empty() ? std::vector{self} : cause.ranks(), self));
+  }
+  if (std::exchange(begun_, false)) operation.abandon();
+  // The caller may exit as soon as it has the error, and others should still learn the cause.
+  const auto sent = [&] {
+    const std::vector<int>& peers = context_->mesh->watch().undrained();
+    const std::vector<int>& culprits = broken_->ranks();
+    return std::all_of(peers.begin(), peers.end(), [&](int rank) {
+      return watch_[rank].isGone() || std::binary_search(culprits.begin(), culprits.end(), rank);
+    });
+  };
+  tickUntil(sent, Clock::now() + milliseconds(100));
+  return broken_.value();
+}
+
+void Runner::leave(Notice::Kind kind, const Error& cause) {
+  if (broken_ && kind != Notice::kClosed) return;
+  if (!broken_) broken_ = asSeenHere(cause);
+  watch_.notifyAll({kind, number_, cause});
+}
+
+Error Runner::asSeenHere(const Error& cause) const {
+  if (cause.reporter() == context_->rank) return cause;
+  return {cause.code(), fmt::format("rank {} stops on a report from {}", context_->rank, cause.what()), cause.ranks(),
+          cause.reporter()};
+}
+
+void Runner::tick() {
+  Mesh& mesh = *context_->mesh;
+  try {
+    mesh.receive();
+    mesh.calls().discardBefore(number_);
+    now_ = Clock::now();
+    look(nullptr);
+    mesh.flush();
+  } catch (const Error& error) {
+    leave(Notice::kBroken, Error(error.code(), fmt::format("rank {}, between calls: {}", context_->rank, error.what()),
+                                 error.ranks(), context_->rank));
+  }
+  account(false);
+}
+
+void Runner::close() {
+  const int self = context_->rank;
+  const milliseconds linger(broken_ || !context_->maskedRanks.empty() ? 50 : 1000);
+  const std::string text =
+      fmt::format("rank {0}, before call {1}: rank {0} is gone: it closed its exchange", self, number_);
+  leave(Notice::kClosed, Error(ErrorCode::kRankGone, text, {self}, self));
+  // Closing a TCP connection can discard what the peer has not read yet, such as the rows of the last call.
+  net::Network* network = context_->mesh->network();
+  if (network != nullptr) tickUntil([&] { return network->delivered(); }, Clock::now() + linger);
+}
+
+void Runner::account(bool completed) {
+  const net::Network* network = context_->mesh->network();
+  context_->ledger.update([&](Statistics& totals) {
+    totals.calls += completed ? 1 : 0;
+    if (network != nullptr) totals.networkBytesSent = network->bytesSent();
+  });
+}
+
+}  // namespace crossdock::exchange

@@ -1,0 +1,53 @@
+#include "exchange/settings.hpp"
+
+#include <fmt/core.h>
+
+#include <cstdio>
+
+#include "crossdock/environment.hpp"
+#include "exchange/checks.hpp"
+
+namespace crossdock::exchange {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+/// The variable is read only if the option is unset, so a bad one that is overridden does no harm.
+template <typename T>
+std::optional<T> optionOr(const std::optional<T>& option, std::optional<T> (*read)(Variable), Variable variable) {
+  return option ? option : read(variable);
+}
+
+void require(bool holds, const std::string& otherwise) {
+  if (!holds) throw Error(ErrorCode::kInvalidArgument, otherwise);
+}
+
+}  // namespace
+
+Settings::Settings(const ExchangeOptions& options, int rank, int ranks)
+    : placement(options.placement ? *options.placement : Placement::blocks(options.numExperts, ranks)),
+      timeoutSeconds(
+          optionOr(options.timeoutSeconds, readSeconds, Variable::kTimeout).value_or(kDefaultTimeoutSeconds)),
+      heapLimit(optionOr(options.heapLimit, readBytes, Variable::kHeapLimit)),
+      threads(optionOr(options.threads, readCount, Variable::kThreads)),
+      node(optionOr(options.node, readText, Variable::kNode).value_or("")),
+      ranksPerDomain(optionOr(options.ranksPerDomain, readCount, Variable::kRanksPerDomain).value_or(0)),
+      domain(ranksPerDomain > 0 ? rank / ranksPerDomain : 0),
+      provider(optionOr(options.provider, readText, Variable::kProvider)),
+      iface(optionOr(options.iface, readText, Variable::kIface)),
+      interrupted(options.interrupted),
+      log(options.log) {
+  checkPlacement(placement, ranks);
+  checkTimeout(timeoutSeconds);
+  require(options.numExperts == 0 || options.numExperts == placement.experts(),
+          fmt::format("numExperts is {}, but the placement has {} experts; give only one", options.numExperts,
+                      placement.experts()));
+  require(heapLimit != 0, "heapLimit is 0; give a positive number of bytes");
+  require(threads.value_or(1) >= 1 && threads.value_or(1) <= kMaxThreads,
+          fmt::format("threads is {}; give a number from 1 to {}", threads.value_or(1), kMaxThreads));
+  require(options.ranksPerDomain.value_or(1) >= 1,
+          fmt::format("ranksPerDomain is {}; give a positive number", ranksPerDomain));
+  if (!log) log = [](const std::string& line) { std::fputs((line + '\n').c_str(), stderr); };
+}
+
+}  // namespace crossdock::exchange

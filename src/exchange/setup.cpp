@@ -1,0 +1,232 @@
+#include "exchange/setup.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "exchange/agreement.hpp"
+#include "node/machine.hpp"
+
+namespace crossdock::exchange {
+namespace {
+
+using base::Decoder;
+using base::Encoder;
+
+/// Runs `step` on every rank and gathers what each wrote. If it threw anywhere, every rank throws alike.
+std::vector<std::string> together(const Group& group, const std::function<void(Encoder&)>& step) {
+  Encoder body;
+  std::optional<Fault> fault;
+  try {
+    step(body);
+  } catch (const Error& error) {
+    fault = Fault{error.code(), error.what()};
+  }
+  Encoder message;
+  encode(message.put(kProtocolVersion), fault);
+  std::vector<std::string> bodies = allGatherStrings(group, message.putText(body.text()).text());
+
+  Setting version{"Crossdock's protocol version", {}};
+  for (const std::string& each : bodies) version.values.push_back(std::to_string(Decoder(each).get<std::uint32_t>()));
+  if (const auto mismatch = findMismatch(version)) throw Error(*mismatch);
+  Faults faults;
+  for (int rank = 0; rank < group.size; ++rank) {
+    Decoder in(bodies[rank]);
+    in.take(sizeof kProtocolVersion);
+    decode(in, fault);
+    if (fault) faults.add(rank, "set-up", *fault);
+    bodies[rank] = in.getText();
+  }
+  if (!faults.empty()) throw faults.toError();
+  return bodies;
+}
+
+struct Introduction {
+  int experts = 0;
+  std::uint64_t placement = 0;
+  int ranksPerDomain = 0;
+  std::string machine;
+  std::string node;  ///< Ranks try to share memory if this and the machine are equal.
+  node::Ticket ticket{};
+  std::vector<std::uint16_t> cpus;
+};
+
+std::vector<Introduction> introduce(const Group& group, const std::function<Settings()>& settle,
+                                    std::optional<Settings>& settings, std::optional<node::Handover>& handover) {
+  const auto bodies = together(group, [&](Encoder& out) {
+    const Settings& own = settings.emplace(settle());
+    out.put(own.placement.experts()).put(own.placement.digest()).put(own.ranksPerDomain).putText(node::machineId());
+    out.putText(fmt::format("{}/{}", own.domain, own.node))
+        .put(handover.emplace().ticket())
+        .putList(node::allowedCpus());
+  });
+  std::vector<Introduction> all(group.size);
+  std::array<Setting, 3> shared{{{"numExperts", {}}, {"placement", {}}, {"ranksPerDomain", {}}}};
+  for (int rank = 0; rank < group.size; ++rank) {
+    Decoder in(bodies[rank]);
+    Introduction& each = all[rank];
+    each = {
+        in.get<int>(), in.get<std::uint64_t>(), in.get<int>(), in.getText(), in.getText(), in.get<node::Ticket>(), {}};
+    in.getList(each.cpus);
+    shared[0].values.push_back(std::to_string(each.experts));
+    shared[1].values.push_back(fmt::format("the one with digest {:016x}", each.placement));
+    shared[2].values.push_back(each.ranksPerDomain > 0 ? std::to_string(each.ranksPerDomain) : "none");
+  }
+  for (const Setting& setting : shared) {
+    if (const auto mismatch = findMismatch(setting)) throw Error(*mismatch);
+  }
+  return all;
+}
+
+/// The ranks of this machine, whatever their nodes, share its memory, cores and NICs.
+struct Host {
+  Host(const std::vector<Introduction>& all, int self) {
+    const Introduction& mine = all[self];
+    double rivals = 0;
+    for (int rank = 0; rank < static_cast<int>(all.size()); ++rank) {
+      if (all[rank].machine != mine.machine) continue;
+      if (rank == self) index = ranks;
+      ++ranks;
+      if (all[rank].node == mine.node) candidates.push_back(rank);
+      const auto isMine = [&](std::uint16_t cpu) {
+        return std::binary_search(mine.cpus.begin(), mine.cpus.end(), cpu);
+      };
+      const std::vector<std::uint16_t>& cpus = all[rank].cpus;
+      rivals += static_cast<double>(std::count_if(cpus.begin(), cpus.end(), isMine)) / static_cast<double>(cpus.size());
+    }
+    cores = static_cast<double>(mine.cpus.size()) / rivals;
+    if (const auto quota = node::cpuQuota()) cores = std::min(cores, *quota / ranks);
+  }
+
+  int ranks = 0;
+  int index = 0;
+  std::vector<int> candidates;  ///< For this rank's node.
+  double cores = 1;             ///< This rank's share.
+};
+
+struct NodeParts {
+  std::unique_ptr<node::Home> home;
+  std::vector<std::unique_ptr<node::Neighbour>> neighbours;
+};
+
+plan::Topology joinNode(const Group& group, const Settings& settings, const std::vector<Introduction>& all,
+                        const Host& host, node::Handover& handover, NodeParts& parts) {
+  const std::vector<int>& candidates = host.candidates;
+  const std::size_t ownSeat = std::find(candidates.begin(), candidates.end(), group.rank) - candidates.begin();
+  together(group, [&](Encoder&) {
+    const std::size_t fairShare = node::availableMemory() / 10 * 8 / host.ranks;
+    parts.home = std::make_unique<node::Home>(settings.heapLimit.value_or(fairShare), candidates.size(), ownSeat);
+    std::vector<node::Ticket> tickets;
+    for (const int rank : candidates) {
+      if (rank != group.rank) tickets.push_back(all[rank].ticket);
+    }
+    handover.request(tickets);
+  });
+
+  parts.neighbours.resize(group.size);
+  const auto bodies = together(group, [&](Encoder& out) {
+    auto answers =
+        handover.complete(parts.home->belongings(), base::Clock::now() + base::fromSeconds(settings.setUpSeconds()));
+    std::vector<int> reached;
+    auto answer = answers.begin();
+    for (std::size_t seat = 0; seat < candidates.size(); ++seat) {
+      auto& neighbour = parts.neighbours[candidates[seat]];
+      if (seat == ownSeat) {
+        neighbour = std::make_unique<node::Neighbour>(*parts.home);
+      } else if (auto& belongings = *answer++) {
+        neighbour = std::make_unique<node::Neighbour>(*parts.home, seat, std::move(*belongings));
+      }
+      if (neighbour) reached.push_back(candidates[seat]);
+    }
+    out.putList(reached);
+  });
+
+  std::vector<std::vector<int>> reaches;
+  reaches.reserve(bodies.size());
+  for (const std::string& body : bodies) {
+    Decoder in(body);
+    reaches.push_back(decodeRanks(in, group.size));
+  }
+  plan::Topology topology = plan::Topology::fromReach(reaches);
+  for (const int rank : candidates) {
+    if (topology.nodeOf(rank) != topology.nodeOf(group.rank)) parts.neighbours[rank].reset();
+  }
+  return topology;
+}
+
+/// The best of rank 0's providers that every rank has.
+std::string agreeOnProvider(const Group& group, net::Fabric& fabric, const net::LinkRequest& request) {
+  const auto bodies = together(group, [&](Encoder& out) {
+    for (const std::string& name : fabric.providers(request)) out.putText(name);
+  });
+  std::vector<std::string> common;
+  for (int rank = 0; rank < group.size; ++rank) {
+    std::vector<std::string> names;
+    for (Decoder in(bodies[rank]); !in.empty();) names.push_back(in.getText());
+    const std::vector<std::string> before = rank == 0 ? names : common;
+    common = before;
+    std::erase_if(common,
+                  [&](const std::string& name) { return std::find(names.begin(), names.end(), name) == names.end(); });
+    if (!common.empty()) continue;
+    throw Error(
+        ErrorCode::kUnavailable,
+        fmt::format("no provider serves every rank: rank {} has {}, but the ranks before it share only {}; give "
+                    "every node the same libfabric, NICs and CROSSDOCK_PROVIDER",
+                    rank, fmt::join(names, ", "), fmt::join(before, ", ")),
+        {rank});
+  }
+  return common.front();
+}
+
+std::unique_ptr<net::Network> joinNetwork(const Group& group, const Settings& settings, const Host& host,
+                                          const plan::Topology& topology) {
+  const std::shared_ptr<net::Fabric> fabric = hooks().fabric ? hooks().fabric : net::systemFabric();
+  const net::LinkRequest request{group.rank, group.size, host.index, host.ranks, settings.provider, settings.iface};
+  const std::string provider = agreeOnProvider(group, *fabric, request);
+  std::unique_ptr<net::Network> network;
+  auto addresses = together(group, [&](Encoder& out) {
+    network = std::make_unique<net::Network>(fabric, request, provider, topology);
+    out.putText(network->address());
+  });
+  for (std::string& address : addresses) address = Decoder(address).getText();
+  together(group, [&](Encoder&) { network->connect(std::move(addresses)); });
+  return network;
+}
+
+void checkGroup(const Group& group) {
+  if (group.size < 1 || group.size > Placement::kMaxRanks || group.rank < 0 || group.rank >= group.size) {
+    throw Error(ErrorCode::kInvalidArgument,
+                fmt::format("the group has rank {} and size {}; give a size from 1 to {}, and a rank below it",
+                            group.rank, group.size, Placement::kMaxRanks));
+  }
+  if (group.size > 1 && !group.allGather) {
+    throw Error(ErrorCode::kInvalidArgument,
+                fmt::format("rank {}: the group of {} has no allGather; give the launcher's", group.rank, group.size));
+  }
+}
+
+}  // namespace
+
+Site setUp(const Group& group, const std::function<Settings()>& settle) {
+  constexpr double kMostThreads = 16;  // More add no memory bandwidth.
+  checkGroup(group);
+  std::optional<Settings> settings;
+  std::optional<node::Handover> handover;
+  const std::vector<Introduction> all = introduce(group, settle, settings, handover);
+  const Host host(all, group.rank);
+
+  NodeParts parts;
+  plan::Topology topology = joinNode(group, settings.value(), all, host, handover.value(), parts);
+  auto network = topology.nodes() > 1 ? joinNetwork(group, *settings, host, topology) : nullptr;
+  const int threads =
+      settings->threads.value_or(static_cast<int>(std::clamp(std::floor(host.cores), 1.0, kMostThreads)));
+  return {group.rank,
+          *std::move(settings),
+          std::move(topology),
+          std::make_unique<Mesh>(std::move(parts.home), std::move(parts.neighbours), std::move(network)),
+          threads,
+          host.cores < 1};
+}
+
+}  // namespace crossdock::exchange

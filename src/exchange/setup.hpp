@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "crossdock/group.hpp"
+#include "exchange/mesh.hpp"
+#include "exchange/settings.hpp"
+
+namespace crossdock::exchange {
+
+/// One rank's part of a new exchange.
+struct Site {
+  int rank;
+  Settings settings;
+  plan::Topology topology;
+  std::unique_ptr<Mesh> mesh;
+  int threads;
+  bool crowded;  ///< Whether its cores are too few for the ranks that share them.
+};
+
+/// Finds the nodes, maps the heaps and opens the network. Collective: a failure on any rank, `settle`'s included,
+/// throws the same error on all.
+[[nodiscard]] Site setUp(const Group& group, const std::function<Settings()>& settle);
+
+}  // namespace crossdock::exchange
