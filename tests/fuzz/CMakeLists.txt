@@ -20,3 +20,5 @@ endfunction()
 if(CROSSDOCK_BUILD_PROGRAM)
   crossdock_fuzz(rendezvous_fuzz crossdock_job)
 endif()
+
+crossdock_fuzz(messages_fuzz crossdock_exchange)

@@ -76,7 +76,7 @@ TEST(Launch, RefusesPartialAndImpossibleValues) {
   EXPECT_THAT(place("PMI_RANK=2 PMI_SIZE=2"), HasSubstr("PMI_RANK=2 is not below PMI_SIZE=2"));
   for (const std::string bad : {"-1", "1.0", "two", "1x", "99999999999", "65537"}) {
     EXPECT_THAT(place("PMI_RANK=0 PMI_SIZE=" + bad), HasSubstr("PMI_SIZE is \"" + bad + "\""));
-    EXPECT_THAT(place("RANK=" + bad + kTorchrun), HasSubstr("RANK is \"" + bad + "\""));
+    EXPECT_THAT(place(("RANK=" + bad).append(kTorchrun)), HasSubstr("RANK is \"" + bad + "\""));
   }
 }
 

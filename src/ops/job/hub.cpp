@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/text.hpp"
+
 namespace crossdock::ops::job {
 namespace {
 
@@ -80,7 +82,8 @@ void Hub::step() {
     seats_[0].connection.send(std::exchange(heldForRankZero_, nullptr));
     flushDeadline_ = Deadline::max();
   } else if (base::Clock::now() >= flushDeadline_) {
-    fail(Error(ErrorCode::kTimeout, fmt::format("{} stopped reading from the rendezvous", nameRanks(behind)), behind));
+    fail(Error(ErrorCode::kTimeout, fmt::format("{} stopped reading from the rendezvous", base::listRanks(behind)),
+               behind));
   }
 }
 
@@ -193,8 +196,8 @@ void Hub::judgeRound() {
   if (offers == 0) return;
   if (const auto gone = ranksWhere([](const Seat& seat) { return seat.gone(); }); !gone.empty()) {
     fail(Error(ErrorCode::kRankGone,
-               fmt::format("{} exited during {} (rank {} was {}); its own output says why", nameRanks(gone), stage(),
-                           gone[0], seats_[gone[0]].process),
+               fmt::format("{} exited during {} (rank {} was {}); its own output says why", base::listRanks(gone),
+                           stage(), gone[0], seats_[gone[0]].process),
                gone));
   } else if (offers == seats_.size()) {
     finishRound();
@@ -209,7 +212,7 @@ void Hub::finishRound() {
     return fail(Error(ErrorCode::kMismatch,
                       fmt::format("{} and rank 0 disagree about {}: {} bytes against {}; run the same command on all "
                                   "ranks",
-                                  nameRanks(odd), stage(), seats_[odd[0]].offer->size(), bytes),
+                                  base::listRanks(odd), stage(), seats_[odd[0]].offer->size(), bytes),
                       odd));
   }
   std::string all;
@@ -222,7 +225,7 @@ void Hub::finishRound() {
 
 void Hub::timeOut() {
   const auto missing = ranksWhere([](const Seat& seat) { return !seat.offer; });
-  std::string message = fmt::format("{} did not reach {} in time", nameRanks(missing), stage());
+  std::string message = fmt::format("{} did not reach {} in time", base::listRanks(missing), stage());
   if (round_ == 0) {
     message += fmt::format(
         "; check that all {} ranks were started and that the address leads to rank 0 ({}{}), or raise "

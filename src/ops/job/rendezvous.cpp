@@ -142,9 +142,10 @@ class Member {
     const double patience = std::clamp(base::toSeconds(deadline - Clock::now()), 0.0, kMaxTimeoutSeconds);
     connection_.send(FrameKind::kOffer, encodeOffer({patience, mine}));
     const std::size_t bytes = mine.size() * hello_.ranks;
-    // Rank 0 hears last: only after the hub has had as long again to deliver the result to the others.
-    const auto grace = kHubGrace + base::fromSeconds(hub_ ? timeoutSeconds_ : 0);
-    std::optional<Frame> frame = receive(std::max(bytes, kMaxFailureBody), deadline + grace);
+    // The hub's clock starts when the offer has arrived. Rank 0 leaves the timing to it, being the same process.
+    const auto silence = base::fromSeconds(patience) + kHubGrace;
+    std::optional<Frame> frame =
+        receive(std::max(bytes, kMaxFailureBody), hub_ ? Deadline::max() : Clock::now() + silence, silence);
     if (!frame && connection_.open()) {
       throw Error(ErrorCode::kTimeout,
                   fmt::format("rank 0, which holds the rendezvous at {}, did not answer within {} s; it is frozen or "
@@ -162,13 +163,14 @@ class Member {
     return std::move(frame->body);
   }
 
-  /// Nothing if the connection closes or the deadline passes first.
-  std::optional<Frame> receive(std::size_t maxBody, Deadline deadline) {
+  /// Nothing if the connection closes or the deadline passes first. Whenever bytes move, `renewal` is left at least.
+  std::optional<Frame> receive(std::size_t maxBody, Deadline deadline, Clock::duration renewal = {}) {
     while (true) {
       if (auto frame = connection_.next(maxBody)) return frame;
       pollfd interest = connection_.interest();
       if (!connection_.open() || !pollUntil({&interest, 1}, deadline)) return std::nullopt;
       connection_.exchangeBytes();
+      deadline = std::max(deadline, Clock::now() + renewal);
     }
   }
 

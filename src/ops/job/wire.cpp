@@ -98,16 +98,4 @@ Error decodeFailure(std::string_view body, int ranks) {
   return {code, message, named};
 }
 
-std::string nameRanks(const std::vector<int>& ascending) {
-  constexpr std::size_t kLongEnough = 200;
-  std::string text = ascending.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, last = 0; first < ascending.size(); first = ++last) {
-    if (text.size() > kLongEnough) return text + fmt::format(" and {} more", ascending.size() - first);
-    while (last + 1 < ascending.size() && ascending[last + 1] == ascending[last] + 1) ++last;
-    text += fmt::format("{}{}", first == 0 ? "" : ", ", ascending[first]);
-    if (last != first) text += fmt::format("-{}", ascending[last]);
-  }
-  return text;
-}
-
 }  // namespace crossdock::ops::job

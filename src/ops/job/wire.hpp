@@ -15,7 +15,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "crossdock/error.hpp"
 
@@ -78,8 +77,5 @@ struct Offer {
 [[nodiscard]] std::string encodeFailure(const Error& error);
 /// The message is printable, and the ranks ascend and are below `ranks`.
 [[nodiscard]] Error decodeFailure(std::string_view body, int ranks);
-
-/// "rank 3" or "ranks 1, 4-7", cut short if very long.
-[[nodiscard]] std::string nameRanks(const std::vector<int>& ascending);
 
 }  // namespace crossdock::ops::job
