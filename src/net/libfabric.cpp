@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -24,13 +25,14 @@ constexpr std::uint32_t kWantedApi = FI_VERSION(1, 18);
 constexpr int kSmallestUniverse = 256;
 
 /// Settings that libfabric takes only from the environment, while it starts. The user's own values win, and ours
-/// are gone before a child process could inherit them.
+/// are gone before a child process could inherit them. Each is set only where it matters, since setenv races with
+/// other threads' getenv.
 class StartupSettings {
  public:
   explicit StartupSettings(int ranks) {
-    suggest("IPATH_NO_BACKTRACE", "1");
     // On older systems EFA aborts a process that forks without this, and one that wants huge pages with it.
-    if (std::getenv("FI_EFA_USE_HUGE_PAGE") == nullptr) suggest("FI_EFA_FORK_SAFE", "1");
+    const bool hasEfa = access("/sys/module/efa", F_OK) == 0;
+    if (hasEfa && std::getenv("FI_EFA_USE_HUGE_PAGE") == nullptr) suggest("FI_EFA_FORK_SAFE", "1");
     if (ranks > kSmallestUniverse) suggest("FI_UNIVERSE_SIZE", std::to_string(ranks).c_str());
   }
   StartupSettings(const StartupSettings&) = delete;

@@ -127,6 +127,9 @@ std::vector<Port> findPorts(const Libfabric& library, const Provider& provider) 
     if (provider.family == Family::kTcp) {
       port.nic.subnet = ip->subnet;
       port.busAddress = machine.busAddressOfInterface(ip->interface);
+      if (provider.name == "tcp;ofi_rxm" && library.atLeast(2, 0)) {
+        port.nic.flaw = "this libfabric's tcp;ofi_rxm can crash when a peer dies, so ask for tcp";
+      }
     } else {
       describeRdmaDevice(machine, port);
       if (hasBestGid(machine, *ip, port.nic)) merit = 0;

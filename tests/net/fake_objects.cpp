@@ -1,0 +1,366 @@
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "net/fake_libfabric.hpp"
+
+namespace crossdock::test::fake {
+namespace {
+
+/// What libfabric's inline functions expect of an object: its C struct first, with tables of functions.
+template <typename Self, typename Fid>
+struct Object : Fid {
+  Object() : Fid{} {
+    table.close = [](struct fid* object) {
+      require(of(object).users == 0, "an object was closed before one that uses it");
+      delete &of(object);
+      return 0;
+    };
+    this->fid.ops = &table;
+  }
+  Object(const Object&) = delete;
+  Object& operator=(const Object&) = delete;
+  ~Object() {
+    for (int* count : used) --*count;
+  }
+  template <typename Pointer>
+  static Self& of(Pointer* object) {
+    return static_cast<Self&>(*reinterpret_cast<Fid*>(object));
+  }
+  template <typename Other>
+  Other& use(Other& other) {
+    used.push_back(&++other.users);
+    return other;
+  }
+
+  fi_ops table{};
+  int users = 0;
+  std::vector<int*> used;
+};
+
+struct Domain;
+struct Endpoint;
+
+struct Transfer {
+  Endpoint* from;
+  std::uint64_t to;
+  iovec source;
+  fi_rma_iov destination;
+  void* context;
+  std::uint32_t immediate;
+};
+
+struct World {
+  std::map<std::uint64_t, Endpoint*> endpoints;
+  std::vector<Transfer> transfers;
+  std::set<void*> lentContexts;
+  std::array<int, kDevices> writes{};
+  std::mt19937_64 random;
+} world;
+
+struct Registration : Object<Registration, fid_mr> {
+  ~Registration() { owner->erase(key); }
+  [[nodiscard]] bool covers(std::uint64_t address, std::size_t length) const {
+    return address >= start && address + length <= start + bytes;
+  }
+  std::map<std::uint64_t, Registration*>* owner = nullptr;
+  std::uint64_t start = 0;
+  std::size_t bytes = 0;
+  std::uint64_t access = 0;
+};
+
+struct Addresses : Object<Addresses, fid_av> {
+  Addresses() {
+    functions.insert = [](fid_av* self, const void* name, std::size_t, fi_addr_t* number, std::uint64_t, void*) {
+      *number = of(self).names.size();
+      std::memcpy(&of(self).names.emplace_back(), name, sizeof(std::uint64_t));
+      return 1;
+    };
+    ops = &functions;
+  }
+  fi_ops_av functions{};
+  std::vector<std::uint64_t> names;
+};
+
+struct Queue : Object<Queue, fid_cq> {
+  Queue();
+  void push(const fi_cq_err_entry& entry) {
+    require(entries.size() < capacity, "a completion queue was overrun");
+    entries.push_back(entry);
+  }
+  fi_ops_cq functions{};
+  std::size_t capacity = 0;
+  Endpoint* endpoint = nullptr;
+  std::deque<fi_cq_err_entry> entries;
+};
+
+struct Domain : Object<Domain, fid_domain> {
+  Domain();
+  fi_ops_domain functions{};
+  fi_ops_mr memoryFunctions{};
+  std::map<std::uint64_t, Registration*> registrations;
+  int device = 0;
+  int mrMode = 0;
+};
+
+struct Endpoint : Object<Endpoint, fid_ep> {
+  Endpoint();
+  ~Endpoint() {
+    world.endpoints.erase(name);
+    for (void* context : lent) world.lentContexts.erase(context);
+    std::erase_if(world.transfers, [&](const Transfer& transfer) { return transfer.from == this; });
+    if (queue != nullptr) queue->endpoint = nullptr;
+  }
+
+  void borrow(void* context) {
+    require(enabled, "an endpoint was used before it was enabled");
+    if ((mode & FI_CONTEXT2) == 0) return;
+    require(context != nullptr && world.lentContexts.insert(context).second, "a context is missing or in use");
+    lent.insert(context);
+    std::memset(context, 0xA5, sizeof(fi_context2));
+  }
+  void giveBack(void* context) {
+    if (lent.erase(context) == 0) return;
+    const auto* bytes = static_cast<const unsigned char*>(context);
+    require(std::count(bytes, bytes + sizeof(fi_context2), 0xA5) == sizeof(fi_context2), "a lent context was changed");
+    world.lentContexts.erase(context);
+  }
+  void checkLocal(const void* buffer, std::size_t bytes, void* descriptor, std::uint64_t access) const {
+    if (descriptor == nullptr && (domain->mrMode & FI_MR_LOCAL) == 0) return;
+    const auto matches = [&](const auto& entry) {
+      return entry.second->mem_desc == descriptor && (entry.second->access & access) != 0 &&
+             entry.second->covers(reinterpret_cast<std::uint64_t>(buffer), bytes);
+    };
+    require(std::any_of(domain->registrations.begin(), domain->registrations.end(), matches),
+            "a descriptor does not cover its buffer in this domain");
+  }
+
+  /// Whether the transfer is over. It needs a poll of its target, if that is alive.
+  bool finish(const Transfer& transfer) {
+    fi_cq_err_entry done{};
+    done.op_context = transfer.context;
+    if (transfer.from == this && !world.endpoints.contains(transfer.to)) {
+      done.err = FI_EHOSTUNREACH;
+      done.prov_errno = 15;
+      queue->push(done);
+      return true;
+    }
+    const bool needsReceive = (mode & FI_RX_CQ_DATA) != 0;
+    if (transfer.to != name || (needsReceive && receives.empty()) || world.random() % 3 != 0) return false;
+    require(std::count(addresses->names.begin(), addresses->names.end(), transfer.from->name) != 0,
+            "the target does not know the writer");
+    const auto found = domain->registrations.find(transfer.destination.key);
+    require(found != domain->registrations.end() && (found->second->access & FI_REMOTE_WRITE) != 0 &&
+                found->second->covers(transfer.destination.addr, transfer.destination.len),
+            "a remote address or key is wrong");
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): that is what FI_MR_VIRT_ADDR means.
+    std::memcpy(reinterpret_cast<void*>(transfer.destination.addr), transfer.source.iov_base, transfer.source.iov_len);
+
+    fi_cq_err_entry arrival{};
+    arrival.flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
+    arrival.data = transfer.immediate;
+    if (needsReceive) {
+      arrival.op_context = receives.front();
+      receives.pop_front();
+    }
+    queue->push(arrival);
+    done.flags = FI_RMA | FI_WRITE | FI_REMOTE_CQ_DATA;
+    transfer.from->queue->push(done);
+    return true;
+  }
+
+  fi_ops_ep functions{};
+  fi_ops_cm naming{};
+  fi_ops_rma writing{};
+  fi_ops_msg messaging{};
+  std::uint64_t name = world.random();
+  std::uint64_t mode = 0;
+  std::uint64_t caps = 0;
+  Domain* domain = nullptr;
+  Addresses* addresses = nullptr;
+  Queue* queue = nullptr;
+  bool enabled = false;
+  bool direct = false;
+  std::size_t sending = 0;
+  std::set<void*> lent;
+  std::deque<void*> receives;
+};
+
+Endpoint::Endpoint() {
+  world.endpoints[name] = this;
+  table.bind = [](struct fid* self, struct fid* other, std::uint64_t flags) {
+    Endpoint& endpoint = of(self);
+    if (flags == 0) {
+      endpoint.addresses = &endpoint.use(Addresses::of(other));
+      return 0;
+    }
+    require(flags == (FI_TRANSMIT | FI_RECV), "immediates need a queue that is bound for receiving");
+    endpoint.queue = &endpoint.use(Queue::of(other));
+    endpoint.queue->endpoint = &endpoint;
+    return 0;
+  };
+  table.control = [](struct fid* self, int, void*) {
+    of(self).enabled = true;
+    return of(self).queue != nullptr && of(self).addresses != nullptr ? 0 : -FI_EOPBADSTATE;
+  };
+  functions.setopt = [](struct fid* self, int, int, const void*, std::size_t) {
+    require(hardware() != "efa-1.17" && hardware() != "verbs" && !of(self).enabled, "an option is unknown or late");
+    return 0;
+  };
+  functions.getopt = [](struct fid* self, int, int, void* value, std::size_t*) {
+    require(hardware() != "efa-1.17" && hardware() != "verbs", "an option is unknown");
+    *static_cast<bool*>(value) = !of(self).direct && hardware() != "efa";
+    return 0;
+  };
+  naming.getname = [](struct fid* self, void* buffer, std::size_t* size) {
+    *size = sizeof(std::uint64_t);
+    std::memcpy(buffer, &of(self).name, *size);
+    return 0;
+  };
+  writing.writemsg = [](fid_ep* self, const fi_msg_rma* message, std::uint64_t flags) -> ssize_t {
+    Endpoint& endpoint = of(self);
+    const iovec& source = *message->msg_iov;
+    require(message->iov_count == 1 && message->rma_iov_count == 1 && source.iov_len == message->rma_iov->len &&
+                source.iov_len != 0 && source.iov_len <= kMaxMessageBytes,
+            "a write is not one segment of a size that the device takes");
+    require((flags & FI_REMOTE_CQ_DATA) != 0 && (flags & (FI_DELIVERY_COMPLETE | FI_FENCE)) == 0 &&
+                message->data >> 32 == 0,
+            "a write asks for more than the device offers");
+    require(endpoint.sending < kSendDepth, "the send queue was overrun");
+    endpoint.checkLocal(source.iov_base, source.iov_len, *message->desc, FI_WRITE);
+    if (world.random() % 4 == 0) return -FI_EAGAIN;
+    endpoint.borrow(message->context);
+    ++endpoint.sending;
+    ++world.writes.at(endpoint.domain->device);
+    world.transfers.push_back({&endpoint, endpoint.addresses->names.at(message->addr), source, *message->rma_iov,
+                               message->context, static_cast<std::uint32_t>(message->data)});
+    return 0;
+  };
+  messaging.recv = [](fid_ep* self, void* buffer, std::size_t bytes, void* descriptor, fi_addr_t,
+                      void* context) -> ssize_t {
+    Endpoint& endpoint = of(self);
+    require(hardware() == "efa-direct-receives" && (endpoint.caps & FI_RECV) != 0,
+            "a receive is needless or not allowed");
+    require(endpoint.receives.size() < kReceiveDepth, "the receive queue was overrun");
+    endpoint.checkLocal(buffer, bytes, descriptor, FI_RECV);
+    if (world.random() % 4 == 0) return -FI_EAGAIN;
+    endpoint.borrow(context);
+    endpoint.receives.push_back(context);
+    return 0;
+  };
+  ops = &functions;
+  cm = &naming;
+  rma = &writing;
+  msg = &messaging;
+}
+
+fi_cq_err_entry take(Queue& queue) {
+  const fi_cq_err_entry entry = queue.entries.front();
+  queue.entries.pop_front();
+  if ((entry.flags & FI_REMOTE_WRITE) == 0) --queue.endpoint->sending;
+  queue.endpoint->giveBack(entry.op_context);
+  return entry;
+}
+
+Queue::Queue() {
+  table.control = [](struct fid*, int, void*) { return -FI_ENOSYS; };
+  functions.read = [](fid_cq* self, void* buffer, std::size_t room) -> ssize_t {
+    Queue& queue = of(self);
+    std::erase_if(world.transfers, [&](const Transfer& transfer) { return queue.endpoint->finish(transfer); });
+    std::size_t count = 0;
+    for (; count < room && !queue.entries.empty() && queue.entries.front().err == 0; ++count) {
+      const fi_cq_err_entry entry = take(queue);
+      static_cast<fi_cq_data_entry*>(buffer)[count] = {entry.op_context, entry.flags, 0, nullptr, entry.data};
+    }
+    if (count != 0) return static_cast<ssize_t>(count);
+    return queue.entries.empty() ? -FI_EAGAIN : -FI_EAVAIL;
+  };
+  functions.readerr = [](fid_cq* self, fi_cq_err_entry* entry, std::uint64_t) -> ssize_t {
+    require(entry->err_data == nullptr && entry->err_data_size == 0, "an error entry was not zeroed");
+    *entry = take(of(self));
+    return 1;
+  };
+  functions.strerror = [](fid_cq*, int number, const void*, char*, std::size_t) {
+    return number == 15 ? "Unresponsive receiver" : "Unknown";
+  };
+  ops = &functions;
+}
+
+Domain::Domain() {
+  functions.av_open = [](fid_domain* self, fi_av_attr*, fid_av** result, void*) {
+    auto* addresses = new Addresses;
+    addresses->use(of(self));
+    *result = addresses;
+    return 0;
+  };
+  functions.cq_open = [](fid_domain* self, fi_cq_attr* shape, fid_cq** result, void*) {
+    require(shape->format == FI_CQ_FORMAT_DATA, "only this format shows immediates");
+    if (shape->wait_obj != FI_WAIT_NONE) return -FI_ENOSYS;
+    auto* queue = new Queue;
+    queue->use(of(self));
+    queue->capacity = shape->size;
+    *result = queue;
+    return 0;
+  };
+  functions.endpoint = [](fid_domain* self, fi_info* info, fid_ep** result, void*) {
+    auto* endpoint = new Endpoint;
+    endpoint->domain = &endpoint->use(of(self));
+    endpoint->mode = info->mode;
+    endpoint->caps = info->caps;
+    endpoint->direct = std::string_view(info->fabric_attr->name) == "efa-direct";
+    *result = endpoint;
+    return 0;
+  };
+  memoryFunctions.reg = [](struct fid* self, const void* start, std::size_t bytes, std::uint64_t access, std::uint64_t,
+                           std::uint64_t, std::uint64_t, fid_mr** result, void*) {
+    // The second stands for `ulimit -l`.
+    if (bytes > std::size_t{1} << 30 || of(self).registrations.size() == 4) return -FI_ENOMEM;
+    auto* registration = new Registration;
+    registration->owner = &registration->use(of(self)).registrations;
+    registration->start = reinterpret_cast<std::uint64_t>(start);
+    registration->bytes = bytes;
+    registration->access = access;
+    registration->mem_desc = registration;
+    registration->key = world.random();
+    *result = of(self).registrations[registration->key] = registration;
+    return 0;
+  };
+  ops = &functions;
+  mr = &memoryFunctions;
+}
+
+struct Fabric : Object<Fabric, fid_fabric> {
+  Fabric() {
+    functions.domain = [](fid_fabric* self, fi_info* info, fid_domain** result, void*) {
+      auto* domain = new Domain;
+      domain->use(of(self));
+      domain->device = info->domain_attr->name[std::strlen("nic")] - '0';
+      domain->mrMode = info->domain_attr->mr_mode;
+      require(domain->device != kDevices - 1, "a port that is down was opened");
+      *result = domain;
+      return 0;
+    };
+    ops = &functions;
+  }
+  fi_ops_fabric functions{};
+};
+
+}  // namespace
+}  // namespace crossdock::test::fake
+
+int fi_fabric(fi_fabric_attr*, fid_fabric** fabric, void*) {
+  *fabric = new crossdock::test::fake::Fabric;
+  return 0;
+}
+
+int fakeWritesThrough(int device) { return crossdock::test::fake::world.writes.at(device); }
