@@ -1,0 +1,148 @@
+// A rank that stops in the middle of its writes or reads, and wakes after the others have given up, harms nobody.
+
+#include "core/faults.hpp"
+
+namespace crossdock::test {
+namespace {
+
+constexpr int kRanks = 4;
+constexpr int kLate = 1;
+constexpr int kTokens = 32;
+constexpr int kHidden = 2048;
+
+Batch batch() { return allToAll(kRanks, kTokens, kHidden); }
+
+/// Tensors that take all the memory that the failed call may have given back.
+class Bait {
+ public:
+  explicit Bait(Exchange& exchange) {
+    for (const int rows : {kRanks * kTokens, kRanks * kTokens, kRanks * kTokens, kTokens, kTokens, 1, 1, 1}) {
+      fill(tensors_.emplace_back(exchange.empty(DType::kBF16, rows, kHidden)), -9);
+    }
+  }
+
+  void expectUntouched() const {
+    for (const Tensor& tensor : tensors_) EXPECT_SAME_BITS(tensor, filled(DType::kBF16, tensor.rows, kHidden, -9));
+  }
+
+ private:
+  std::vector<Tensor> tensors_;
+};
+
+/// The late rank's whole part. It stays alive until the others have finished.
+void raiseAfterWaking(Rank& rank, const Action& call) {
+  EXPECT_TRUE(errorOf(call).breaksExchange());
+  rank.post("raised");
+  rank.sync();
+}
+
+void wakeTheLateRank(Rank& rank) {
+  rank.sync(rank.cluster().allBut({kLate}));
+  if (rank.rank() == 0) rank.resume(kLate);
+  rank.await(kLate, "raised");
+}
+
+void expectQuarantineToEnd(const Exchange& exchange) {
+  EXPECT_TRUE(eventually([&] { return exchange.statistics().heap.quarantined == 0; }, 10));
+}
+
+ON_EVERY_WIRE(LateRank);
+
+TEST_P(LateRank, WritesIntoNoLiveTensor) {
+  for (const bool shrinks : {false, true}) {
+    run(kRanks, [&](Rank& rank) {
+      Exchange exchange = warmExchange(rank, kRanks);
+      RoundTrip trip(exchange, batch());
+      const Dispatched earlier = trip.dispatch();
+      rank.sync();
+      exchange.setTimeout(kShortTimeout);
+      if (rank.rank() == kLate) {
+        const Trap trap(rank, trip.x());
+        return raiseAfterWaking(rank, [&] { exchange.dispatch(trap.tensor(), trip.ids()); });
+      }
+      expectError(errorOf([&] { trip.dispatch(); }), ErrorCode::kTimeout, {kLate});
+      if (shrinks) {
+        EXPECT_EQ(exchange.shrink(), rank.cluster().allBut({kLate}));
+      }
+      if (rank.rank() == 0) {
+        EXPECT_GT(exchange.statistics().heap.quarantined, 0);
+      }
+      const Bait bait(exchange);
+      wakeTheLateRank(rank);
+      bait.expectUntouched();
+      trip.check(earlier);
+      expectQuarantineToEnd(exchange);
+      exchange.setTimeout(60);
+      if (shrinks) expectUsable(exchange);
+      rank.sync();
+    });
+  }
+}
+
+TEST_P(LateRank, ReturnsNoSumOfRowsThatWereOverwritten) {
+  for (const bool masked : {false, true}) {
+    run(kRanks, [&](Rank& rank) {
+      Exchange exchange = warmExchange(rank, kRanks);
+      RoundTrip trip(exchange, batch(), {.masked = masked});
+      const Route route = trip.dispatch().route;
+      const Tensor rows = trip.expertRowsInHeap(route);
+      rank.sync();
+      exchange.setTimeout(kShortTimeout);
+      if (rank.rank() == kLate) {
+        const Trap trap(rank, trip.x());
+        return raiseAfterWaking(rank, [&] { exchange.combine(rows, route, {.out = trap.tensor()}); });
+      }
+      const auto combineTwice = [&] {
+        trip.check(exchange.combine(rows, route));
+        const Combined second = exchange.combine(rows, route);
+        trip.check(second);
+        EXPECT_EQ(second.maskedRanks, std::vector{kLate});
+      };
+      masked ? combineTwice() : expectError(errorOf(combineTwice), ErrorCode::kTimeout, {kLate});
+      fill(rows, -9);
+      const Bait bait(exchange);
+      wakeTheLateRank(rank);
+      bait.expectUntouched();
+      EXPECT_SAME_BITS(rows, filled(DType::kBF16, rows.rows, kHidden, -9));
+      expectQuarantineToEnd(exchange);
+      rank.sync();
+    });
+  }
+}
+
+TEST_P(LateRank, ChangesNothingThatAMaskedDispatchReturned) {
+  for (const bool wakes : {true, false}) {
+    run(kRanks, [&](Rank& rank) {
+      Exchange exchange = warmExchange(rank, kRanks);
+      const DispatchOptions options{.layout = wakes ? Layout::kExpert : Layout::kRank, .masked = true};
+      const RoundTrip whole(exchange, batch(), options);
+      rank.sync();
+      exchange.setTimeout(kShortTimeout);
+      if (rank.rank() == kLate) {
+        const Trap trap(rank, whole.x());
+        return raiseAfterWaking(rank, [&] { exchange.dispatch(trap.tensor(), whole.ids(), options); });
+      }
+      const Dispatched got = exchange.dispatch(whole.x(), whole.ids(), options);
+      exchange.setTimeout(60);
+      EXPECT_EQ(got.maskedRanks, std::vector{kLate});
+      if (rank.rank() == 0) {
+        EXPECT_GT(exchange.statistics().heap.quarantined, 0);
+      }
+      const Bait bait(exchange);
+      if (wakes) {
+        wakeTheLateRank(rank);
+      } else {
+        rank.sync(rank.cluster().allBut({kLate}));
+        if (rank.rank() == 0) rank.kill(kLate);
+      }
+      bait.expectUntouched();
+      EXPECT_EQ(checkMaskedDispatch(exchange, batch(), options, got).combine(got.route).maskedRanks,
+                std::vector{kLate});
+      expectQuarantineToEnd(exchange);
+      if (wakes) rank.sync();
+    });
+  }
+}
+
+}  // namespace
+}  // namespace crossdock::test

@@ -1,0 +1,127 @@
+// Masked calls go on without lost ranks, and always say so.
+
+#include "core/faults.hpp"
+
+namespace crossdock::test {
+namespace {
+
+struct Outcome {
+  Dispatched dispatched;
+  Combined combined;
+};
+
+Outcome maskedRoundTrip(Exchange& exchange, const Batch& batch, const DispatchOptions& options,
+                        const Reduction& reduction = Reduction::exact()) {
+  const Dispatched got = exchange.dispatch(batch.x[exchange.rank()], batch.ids[exchange.rank()], options);
+  return {got, checkMaskedDispatch(exchange, batch, options, got).combine(got.route, reduction)};
+}
+
+ON_EVERY_WIRE(Masked);
+
+TEST_P(Masked, H18ADeadRanksExpertsAreLeftOutAndReported) {
+  const std::vector<Moment> moments{{CallKind::kDispatch, Phase::kHeaders},
+                                    {CallKind::kDispatch, Phase::kRows},
+                                    {CallKind::kCombine, Phase::kHeaders}};
+  for (const Moment& moment : moments) {
+    SCOPED_TRACE(moment);
+    run(4, [&](Rank& rank) {
+      Tripwire tripwire;
+      Exchange exchange = warmExchange(rank, 4);
+      const Batch batch = Batch::routed({.tokens = {2, 2, 2, 2}}, {0, 2});
+      RoundTrip trip(exchange, batch, {.masked = true});
+      if (rank.rank() == 2) faultAt(tripwire, moment, trip, [&] { rank.die(); });
+      for (int turn = 0; turn < 2; ++turn) {
+        const Combined got = maskedRoundTrip(exchange, batch, {.masked = true}).combined;
+        EXPECT_SAME_BITS(got.rows, trip.x());
+        EXPECT_EQ(got.maskedRanks, std::vector{2});
+      }
+      EXPECT_LT(now() - rank.faultTime(2), kLatestDeathNotice);
+      expectError(errorOf([&] { exchange.dispatch(trip.x(), trip.ids()); }), ErrorCode::kRankGone, {2});
+      EXPECT_EQ(exchange.shrink(), (std::vector{0, 1, 3}));
+      expectUsable(exchange);
+    });
+  }
+}
+
+TEST(MaskedAcrossNodes, ADeathInAnyPhaseLeavesEverySumRightForItsMask) {
+  int turn = 0;
+  for (const Moment& moment : everyMoment()) {
+    const int victim = turn % 5;
+    const DispatchOptions options{.layout = kLayouts[turn / 2 % 2], .masked = true};
+    const Reduction reduction = turn++ % 3 == 0 ? Reduction::exact() : Reduction::nested();
+    SCOPED_TRACE(testing::Message() << "rank " << victim << " dies in " << moment);
+    runRanks(overChaos(Cluster::of({2, 2, 1})), [&](Rank& rank) {
+      Tripwire tripwire;
+      Exchange exchange = warmExchange(rank, 10);
+      Batch batch = Batch::random({.tokens = {20, 20, 20, 20, 20}, .experts = 10, .topk = 4}, victim);
+      batch.weights.clear();
+      if (rank.rank() == victim) tripwire.arm(moment.kind, moment.phase, [&] { rank.die(); });
+      maskedRoundTrip(exchange, batch, options, reduction);
+      if (rank.rank() == victim) rank.die();
+      const Outcome next = maskedRoundTrip(exchange, batch, options, reduction);
+      EXPECT_EQ(next.dispatched.maskedRanks, std::vector{victim});
+      EXPECT_EQ(next.combined.maskedRanks, std::vector{victim});
+    });
+  }
+}
+
+TEST_P(Masked, ALateRankIsWaitedForOnceAndThenRaises) {
+  run(4, [](Rank& rank) {
+    Exchange exchange = warmExchange(rank, 4, kShortTimeout);
+    const Batch batch = allToAll(4);
+    if (rank.rank() != 0) {
+      EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).combined.maskedRanks, std::vector{0});
+      exchange.setTimeout(60);
+    }
+    rank.sync();
+    if (rank.rank() == 0) {
+      EXPECT_TRUE(errorOf([&] { exchange.dispatch(batch.x[0], batch.ids[0], {.masked = true}); }).breaksExchange());
+    }
+    rank.sync();
+    if (rank.rank() != 0) {
+      const double start = now();
+      EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).combined.maskedRanks, std::vector{0});
+      EXPECT_LT(now() - start, 30);
+    }
+    rank.sync();
+  });
+}
+
+TEST_P(Masked, ASavedRouteOutlivesOneRankAfterAnother) {
+  run(4, [](Rank& rank) {
+    Exchange exchange = warmExchange(rank, 4);
+    const DispatchOptions options{.masked = true};
+    RoundTrip trip(exchange, allToAll(4), options);
+    const Route route = trip.dispatch().route;
+    const PerRank values(4, filled(DType::kFP32, route.rows(), 1, 5));
+    std::vector<int> lost;
+    for (const int victim : {3, 2, 0}) {
+      rank.sync(rank.cluster().allBut(lost));
+      if (rank.rank() == victim) rank.die();
+      lost.insert(lost.begin(), victim);
+      const Dispatched again = exchange.dispatch(trip.x(), route);
+      EXPECT_EQ(again.maskedRanks, lost);
+      checkMaskedDispatch(exchange, trip.batch(), options, again);
+      const Combined got = exchange.combine(trip.expertRows(), route, {.rowValues = values[0]});
+      EXPECT_EQ(got.maskedRanks, lost);
+      trip.check(got);
+      EXPECT_SAME_BITS(got.slotValues.value(), trip.reference().slotValues(rank.rank(), values, lost));
+    }
+  });
+}
+
+TEST_P(Masked, BadInputIsStillAnErrorForAllSurvivors) {
+  run(4, [](Rank& rank) {
+    Exchange exchange = warmExchange(rank, 4);
+    if (rank.rank() == 0) rank.die();
+    const Batch batch = allToAll(4);
+    maskedRoundTrip(exchange, batch, {.masked = true});
+    const Tensor ids = repeatedIds(8, {0, 1, 2, rank.rank() == 3 ? 77 : 3});
+    expectError(errorOf([&] { exchange.dispatch(batch.x[0], ids, {.masked = true}); }), ErrorCode::kInvalidArgument,
+                {3}, {"77"});
+    EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).combined.maskedRanks, std::vector{0});
+  });
+}
+
+}  // namespace
+}  // namespace crossdock::test

@@ -1,0 +1,217 @@
+// The heap takes what it needs, gives it back, and never leaks.
+
+#include <linux/mempolicy.h>
+#include <malloc.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+
+#include "core/fixture.hpp"
+
+namespace crossdock::test {
+namespace {
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
+/// What the kernel, and not the library, says is in memory.
+std::size_t residentBytes(const void* data, std::size_t bytes) {
+  const std::size_t page = sysconf(_SC_PAGESIZE);
+  const std::size_t skipped = reinterpret_cast<std::uintptr_t>(data) % page;
+  std::vector<unsigned char> pages((skipped + bytes + page - 1) / page);
+  EXPECT_EQ(mincore(const_cast<char*>(static_cast<const char*>(data)) - skipped, skipped + bytes, pages.data()), 0);
+  return page * std::count_if(pages.begin(), pages.end(), [](unsigned char state) { return state % 2 == 1; });
+}
+
+std::size_t residentBytes(const Tensor& tensor) { return residentBytes(tensor.data, tensor.rows * tensor.rowBytes()); }
+
+struct Footprint {
+  std::ptrdiff_t descriptors = std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+  std::ptrdiff_t threads = std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+  std::ptrdiff_t mappings = [] {
+    std::ifstream maps("/proc/self/maps");
+    return std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
+  }();
+  std::size_t allocated = kSanitized ? 0 : mallinfo2().uordblks + mallinfo2().hblkhd;
+};
+
+void expectNoGrowthSince(const Footprint& before) {
+  // A thread stays listed for a moment after it has been joined.
+  EXPECT_TRUE(eventually([&] { return Footprint().threads <= before.threads; }, 5));
+  const Footprint after;
+  EXPECT_LE(after.descriptors, before.descriptors);
+  // A sanitizer has its own allocator, and its own leak check.
+  if (kSanitized) return;
+  EXPECT_LE(after.mappings, before.mappings + 4);
+  EXPECT_LE(after.allocated, before.allocated + kMiB / 8);
+}
+
+ON_EVERY_WIRE(Heap);
+
+TEST_P(Heap, H31TrimReturnsIdleMemoryAndSparesLiveTensors) {
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.exchange(2);
+    RoundTrip small(exchange, allToAll(2));
+    RoundTrip large(exchange, allToAll(2, 512, 4096));
+    const Dispatched kept = small.dispatch();
+    for (int cycle = 0; cycle < 3; ++cycle) {
+      Tensor rows = large.dispatch().rows;
+      EXPECT_GE(residentBytes(rows), 8 * kMiB);
+      rows.owner.reset();
+      const HeapUsage warm = exchange.statistics().heap;
+      const std::size_t returned = exchange.trim();
+      EXPECT_GE(returned, 7 * kMiB);
+      EXPECT_EQ(exchange.statistics().heap.committed, warm.committed - returned);
+      EXPECT_EQ(exchange.statistics().heap.peakCommitted, warm.peakCommitted);
+      EXPECT_LE(residentBytes(rows), kMiB);
+      EXPECT_EQ(exchange.trim(), 0);
+      small.check(kept);
+    }
+  });
+}
+
+TEST_P(Heap, H15TailsTakeNoMemory) {
+  run(4, [](Rank& rank) {
+    ExchangeOptions options = rank.options(64);
+    options.heapLimit = 32 * kMiB;
+    Exchange exchange(rank.group(), options);
+    const Batch batch = Batch::routed({.tokens = {8, 8, 8, 8}, .hidden = 2048}, {0, 17});
+    const Tensor& x = batch.x[rank.rank()];
+    // A gibibyte of addresses either way.
+    for (const DispatchOptions& fixed : {DispatchOptions{.expertStride = 16384}, DispatchOptions{.capacity = 262144}}) {
+      const Dispatched got = exchange.dispatch(x, batch.ids[0], fixed);
+      const Dispatched again = exchange.dispatch(x, got.route);
+      const Tensor results = exchange.emptyFor(got.route, DType::kBF16, 2048);
+      for (const std::int32_t row : got.route.slotRows()) {
+        if (row >= 0) copyRow(again.rows, row, results, row);
+      }
+      EXPECT_SAME_BITS(exchange.combine(results, got.route).rows, scaled(x, 2));
+      EXPECT_GE(exchange.statistics().heap.leased, 3072 * kMiB);
+      EXPECT_LE(exchange.statistics().heap.peakCommitted, 16 * kMiB);
+      for (const Tensor& tensor : {got.rows, again.rows, results}) EXPECT_LE(residentBytes(tensor), 4 * kMiB);
+    }
+  });
+}
+
+TEST_P(Heap, H33AnExhaustedBudgetFailsEveryRankAndPasses) {
+  run(4, [](Rank& rank) {
+    ExchangeOptions options = rank.options(4);
+    if (rank.rank() == 3) options.heapLimit = 6 * kMiB;
+    Exchange exchange(rank.group(), options);
+    const auto expectExhausted = [&](const Action& call) {
+      expectError(commonErrorOf(rank, call), ErrorCode::kOutOfMemory, {3},
+                  {"rank 3", "CROSSDOCK_HEAP_LIMIT|heapLimit"});
+      expectUsable(exchange);
+    };
+    RoundTrip trip(exchange, allToAll(4, 256, 2048));
+    std::optional got(trip.dispatch());
+    const Route route = got->route;
+    expectExhausted([&] { trip.dispatch(); });
+    expectExhausted([&] { exchange.dispatch(trip.x(), route); });
+    const Tensor wide = zeros(DType::kFP32, route.rows(), 4096);
+    expectExhausted([&] { exchange.combine(wide, route); });
+    if (rank.rank() == 3) {
+      EXPECT_EQ(errorOf([&] { (void)exchange.emptyLike(got->rows); }).code(), ErrorCode::kOutOfMemory);
+      EXPECT_LE(exchange.statistics().heap.peakCommitted, 6 * kMiB);
+    }
+    trip.check(*got);
+    got.reset();
+    trip.dispatch();
+  });
+}
+
+TEST_P(Heap, InPlaceCombineCopiesNothing) {
+  run(4, [](Rank& rank) {
+    Exchange exchange = rank.exchange(4);
+    RoundTrip trip(exchange, allToAll(4, 256, 4096));
+    const Dispatched got = trip.dispatch();
+    const std::size_t before = exchange.statistics().heap.peakCommitted;
+    const Tensor out = trip.x().clone();
+    EXPECT_SAME_BITS(exchange.combine(got.rows, got.route, {.out = out}).rows, scaled(trip.x(), 4));
+    EXPECT_LE(exchange.statistics().heap.peakCommitted, before + kMiB);
+  });
+}
+
+TEST(Numa, OutputsLieOnTheirOwnersNodeWhoeverWritesThem) {
+  int mode = 0;
+  if (syscall(SYS_get_mempolicy, &mode, nullptr, 0, nullptr, 0) != 0) GTEST_SKIP() << "no NUMA policies here";
+  runRanks(Cluster::of({2}), [](Rank& rank) {
+    // The first and the last core are on different nodes, if there are several.
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof cores, &cores);
+    std::vector<int> allowed;
+    for (int core = 0; core < CPU_SETSIZE; ++core) {
+      if (CPU_ISSET(core, &cores)) allowed.push_back(core);
+    }
+    CPU_ZERO(&cores);
+    CPU_SET(rank.rank() == 0 ? allowed.front() : allowed.back(), &cores);
+    ASSERT_EQ(sched_setaffinity(0, sizeof cores, &cores), 0);
+    unsigned home = 0;
+    getcpu(nullptr, &home);
+
+    Exchange exchange = rank.exchange(2);
+    const Tensor rows = RoundTrip(exchange, allToAll(2, 64, 2048)).dispatch().rows;
+    for (std::int64_t row = 0; row < rows.rows; ++row) {
+      unsigned node = ~0U;
+      ASSERT_EQ(syscall(SYS_get_mempolicy, &node, nullptr, 0, rows.row(row), MPOL_F_NODE | MPOL_F_ADDR), 0);
+      EXPECT_EQ(node, home);
+    }
+  });
+}
+
+ON_EVERY_WIRE(Leaks);
+
+TEST_P(Leaks, H31RebuildingLeavesNone) {
+  run(2, [](Rank& rank) {
+    std::optional<Footprint> before;
+    for (int cycle = 0; cycle < (oneNode() ? 22 : 8); ++cycle) {
+      if (cycle == 2) before.emplace();
+      Exchange exchange = rank.exchange(4);
+      expectUsable(exchange);
+      exchange.trim();
+      expectUsable(exchange);
+    }
+    expectNoGrowthSince(*before);
+  });
+}
+
+TEST(LeaksAcrossNodes, TenThousandMixedCallsLeaveNone) {
+  runRanks(Cluster::of({2, 1}), [](Rank& rank) {
+    Exchange exchange = rank.exchange(6);
+    const Batch batch = Batch::random({.tokens = {3, 1, 2}, .hidden = 16, .experts = 6}, 1);
+    RoundTrip plain(exchange, batch);
+    RoundTrip masked(exchange, batch, {.layout = Layout::kRank, .capacity = 9, .masked = true});
+    const auto makeCalls = [&](std::uint64_t total) {
+      while (exchange.statistics().calls < total) {
+        plain.run();
+        masked.run(Reduction::nested());
+        (void)plain.dispatchAsync();
+        const Route route = plain.dispatchAsync().wait().route;
+        exchange.dispatch(plain.x(), route, {.weights = plain.options().weights});
+        plain.combine(route, Reduction::nested());
+        errorOf([&] { rank.rank() == 2 ? exchange.refuse("no") : exchange.barrier(); });
+        exchange.barrier();
+      }
+    };
+    makeCalls(1000);
+    const Footprint before;
+    const HeapUsage heap = exchange.statistics().heap;
+    makeCalls(11000);
+    expectNoGrowthSince(before);
+    EXPECT_EQ(exchange.statistics().liveRoutes, 0);
+    EXPECT_EQ(exchange.statistics().heap.leased, heap.leased);
+    EXPECT_LE(exchange.statistics().heap.committed, heap.committed + kMiB / 8);
+  });
+}
+
+}  // namespace
+}  // namespace crossdock::test

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+#include "crossdock/exchange.hpp"
+
+namespace crossdock::test {
+
+enum class Scale : std::uint8_t {
+  kSmall,
+  kWideRows,     ///< A few rows of over 256 KiB each.
+  kManyTokens,   ///< Thousands of narrow rows.
+  kLargeBatches  ///< Several megabytes a rank.
+};
+
+/// Makes `calls` random calls with random shapes, placements and options, and checks each against the reference.
+/// Collective; all ranks pass the same arguments. Each rank decides alone where its inputs lie and when it waits.
+void runRandomProgram(Exchange& exchange, std::uint64_t seed, int calls, Scale scale = Scale::kSmall);
+
+}  // namespace crossdock::test
