@@ -131,7 +131,7 @@ class Stopwatch {
     run(stores, iterations, ignored);
   }
 
-  /// Tries every mix of cached and streaming stores. Each starts from the cache that its own last iteration left.
+  /// Tries every mix of cached and streaming stores.
   [[nodiscard]] Stores fastestStores(int iterations) {
     const auto storeOf = [](int bit) { return bit != 0 ? Store::kStreaming : Store::kCached; };
     std::vector<Stores> mixes(contestant_.stages() ? 8 : 4);
@@ -139,10 +139,16 @@ class Stopwatch {
       mix = {.rows = storeOf(i & 1), .sums = storeOf(i & 2), .staging = storeOf(i & 4)};
       ++i;
     }
+    // A short iteration depends on what the last one left in the cache, so each mix gets one to settle.
+    constexpr double kLongMicroseconds = 50000;
+    Timings first;
+    run(mixes[0], 1, first);
+    const int settling = medianOfSlowest(first.roundTrip) < kLongMicroseconds ? 1 : 0;
+
     std::vector<Timings> timings(mixes.size());
     for (int pass = 0; pass < 2; ++pass) {
       for (std::size_t i = 0; i < mixes.size(); ++i) {
-        warm(mixes[i], 1);
+        warm(mixes[i], settling);
         run(mixes[i], std::max(1, iterations / 8), timings[i]);
       }
     }

@@ -60,7 +60,7 @@ class Bench:
         return [{key: statistics.median(report[key] for report in runs) for key in runs[0]} for runs in reports]
 
     def entrants(self, cluster: Cluster, shape: Shape, name: str) -> list[Callable[[], Report]]:
-        iterations = max(10, min(2000, 2**27 // (shape.tokens * shape.hidden * cluster.ranks // 2)))
+        iterations = max(10, min(2000, 2**29 // (shape.tokens * shape.hidden * cluster.ranks**2)))
         if self.smoke:
             shape, iterations = replace(shape, tokens=1 + shape.tokens // 128), 2
         job = (self.build, cluster, shape, iterations)
@@ -145,6 +145,8 @@ def memory_suite(bench: Bench) -> Table:
     table = Table("Memory and scaling, two ranks", "Against")
     for shape in SHAPES:
         (report,) = replace(bench, rounds=1).race(ONE_NODE, shape, "exact")
+        if "overhead_bytes" not in report:
+            raise BenchError("this system does not tell how much memory a process uses; leave out the memory suite")
         overhead, allowed = report["overhead_bytes"], report["live_bytes"] / 10 + 16 * MIB
         table.add(
             "overhead against 10% + 16 MiB",
@@ -250,11 +252,13 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     bench = Bench(arguments.build.resolve(), 1 if arguments.smoke else arguments.rounds, arguments.smoke)
     print(f"{describe_machine()}. BF16, 128 experts, top-8, round trip; rounds: {bench.rounds}.")
-    if bench.smoke:
-        print("This is a smoke test: the shapes are not those named, and the figures mean nothing.")
     try:
         for name in names:
-            SUITES[name](bench).show()
+            table = SUITES[name](bench)
+            if bench.smoke:
+                print(f"{name}: runs; a smoke test shows no figures", flush=True)
+            else:
+                table.show()
     except (BenchError, OSError) as error:
         print(error, file=sys.stderr)
         return 1
