@@ -45,8 +45,7 @@ Series runSeries(const Group& group, RoundTrips& trips, std::optional<std::int64
   const auto start = Clock::now();
   Series series;
   for (std::int64_t goal = count.value_or(least); std::ssize(series.dispatch) < goal;) {
-    std::vector<Lap> laps(std::min(goal - std::ssize(series.dispatch), kLongestBlock));
-    for (Lap& lap : laps) lap = trips.timeNext();
+    const std::vector<Lap> laps = trips.time(std::min(goal - std::ssize(series.dispatch), kLongestBlock));
     series.append(gatherArrays(group, laps), laps.size());
     if (count) continue;
     const double elapsed = gather(group, std::chrono::duration<double>(Clock::now() - start).count()).front();

@@ -94,6 +94,15 @@ RoundTrips::RoundTrips(const BenchData& data, Exchange& exchange, bool ordinaryI
   poison(expertRows_.emplace(ordinaryInput ? Tensor::empty(dtype, most, hidden) : exchange.empty(dtype, most, hidden)));
 }
 
+std::vector<Lap> RoundTrips::time(std::size_t count) {
+  std::vector<Lap> laps(count);
+  for (Lap& lap : laps) {
+    if (&lap == &laps.back()) poison(data_.out);  // Or an earlier result could pass for the last.
+    lap = timeNext();
+  }
+  return laps;
+}
+
 Lap RoundTrips::timeNext() {
   const std::size_t batch = (lastBatch_ + 1) % data_.batches.size();
   const Calls calls = callsFor(batch);

@@ -39,8 +39,8 @@ class RoundTrips {
  public:
   RoundTrips(const BenchData& data, Exchange& exchange, bool ordinaryInput);
 
-  /// Lines the ranks up, then times the next batch.
-  Lap timeNext();
+  /// Times the next `count` batches, lining the ranks up before each.
+  [[nodiscard]] std::vector<Lap> time(std::size_t count);
   /// Runs `batch` with no barrier, so that nothing else reaches the network.
   void runBare(std::size_t batch);
 
@@ -59,6 +59,7 @@ class RoundTrips {
     CombineOptions combine;
   };
 
+  Lap timeNext();
   [[nodiscard]] Calls callsFor(std::size_t batch) const;
   [[nodiscard]] Tensor runExperts(const Dispatched& got) const;
   void account(std::size_t batch, const Dispatched& got);

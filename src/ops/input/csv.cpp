@@ -64,7 +64,7 @@ std::int64_t CsvReader::integer(std::size_t column, std::int64_t least, std::int
   if (!value || *value != std::floor(*value) || *value < static_cast<double>(least) ||
       *value > static_cast<double>(most)) {
     reject(fmt::format("{} is {}; give a whole number from {} to {}, in plain digits", inQuotes(header_[column]),
-                       isBlank(column) ? "missing" : inQuotes(cell(column)), least, most));
+                       cell(column).empty() ? "missing" : inQuotes(cell(column)), least, most));
   }
   return static_cast<std::int64_t>(*value);
 }
@@ -73,7 +73,7 @@ double CsvReader::real(std::size_t column, double least, double most) const {
   const auto value = number(column);
   if (!value || *value < least || *value > most) {
     reject(fmt::format("{} is {}; give a number from {} to {}, such as 0.25", inQuotes(header_[column]),
-                       isBlank(column) ? "missing" : inQuotes(cell(column)), least, most));
+                       cell(column).empty() ? "missing" : inQuotes(cell(column)), least, most));
   }
   return *value;
 }

@@ -28,7 +28,7 @@ class CsvReader {
   /// Moves to the next row, or returns false at the end.
   [[nodiscard]] bool next();
   [[nodiscard]] std::int64_t line() const { return line_; }
-  [[nodiscard]] bool isBlank(std::size_t column) const { return cell(column).empty(); }
+  [[nodiscard]] std::string_view cell(std::size_t column) const;
   [[nodiscard]] std::int64_t integer(std::size_t column, std::int64_t least, std::int64_t most) const;
   [[nodiscard]] double real(std::size_t column, double least, double most) const;
 
@@ -42,7 +42,6 @@ class CsvReader {
   [[nodiscard]] std::string_view splitRecord();
   [[nodiscard]] bool readQuoted(std::string& cell);
   [[nodiscard]] bool repeatsHeader() const;
-  [[nodiscard]] std::string_view cell(std::size_t column) const;
   [[nodiscard]] std::optional<double> number(std::size_t column) const;
 
   std::string path_;

@@ -70,6 +70,11 @@ RoutingFile readLoads(CsvReader& csv) {
   RoutingFile file;
   std::vector<bool> named(kMaxExperts);
   for (; csv.next(); ++file.rows) {
+    // A spreadsheet's total would pass for one very busy expert.
+    if (const std::string label = folded(csv.cell(0));
+        label.ends_with("total") || label == "totals" || label == "sum") {
+      csv.reject("this row looks like a total of the others; remove it");
+    }
     const int expert = readExpert(csv, experts, 0, file);
     file.loads.resize(file.highestExpert + 1);
     file.loads[expert] += static_cast<double>(csv.integer(counts, 0, kMaxCount));
