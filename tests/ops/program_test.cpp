@@ -75,7 +75,8 @@ TEST(ProbeCommand, PassesInEveryTypeLayoutAndReduction) {
       }
     }
   }
-  EXPECT_EQ(digests.size(), 16);
+  // On one node the two reductions are the same sum in the rank layout. Every other option changes the bits.
+  EXPECT_EQ(digests.size(), 16 - 2);
 }
 
 TEST(ProbeCommand, PassesOnOddRouting) {
