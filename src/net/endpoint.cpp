@@ -76,7 +76,8 @@ bool Endpoint::submit(std::size_t targetNumber, const Write& write, std::uint64_
   }
   idle_.pop_back();
   ++target.inFlight;
-  target.reached = true;
+  const bool lastToConnect = !std::exchange(target.reached, true) && --unreached_ == 0;
+  if (lastToConnect && family_ == Family::kTcp) SocketGuard::closeOnExec();
   target.unconfirmed = family_ == Family::kTcp && write.bytes != 0;
   return true;
 }

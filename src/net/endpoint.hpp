@@ -13,6 +13,7 @@
 #include "net/libfabric.hpp"
 #include "net/link.hpp"
 #include "net/provider.hpp"
+#include "net/socket_guard.hpp"
 
 namespace crossdock::net {
 
@@ -106,6 +107,7 @@ class Endpoint {
   bool refused_ = false;  ///< A write, since the last rest. No descriptor announces the end of that.
 
   std::vector<Target> targets_;
+  std::size_t unreached_ = 0;
   std::vector<Operation> operations_;
   std::vector<Operation*> idle_;
   /// Only under FI_RX_CQ_DATA, where each arrival uses up a receive.
@@ -113,6 +115,7 @@ class Endpoint {
   std::vector<fi_context2*> unposted_;
   std::size_t oldestReceive_ = 0;
   std::vector<LinkEvents::Failure> failures_;
+  SocketGuard sockets_;
 
   // Closed from the bottom up, and before the contexts above go.
   Handle<fid_fabric> fabric_;

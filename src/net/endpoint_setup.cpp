@@ -58,6 +58,7 @@ Endpoint::Endpoint(const Libfabric& library, const Port& port, Family family, co
   check(fi_ep_bind(endpoint, &queue_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
   if (family == Family::kEfa) configureEfa();
   check(fi_enable(endpoint), "fi_enable");
+  if (family == Family::kTcp) sockets_.add(SocketGuard::End::kOwn, address().name);
   postReceives();
 }
 
@@ -140,6 +141,8 @@ std::size_t Endpoint::addTarget(int peer, const EndpointAddress& address) {
   fi_addr_t number = FI_ADDR_NOTAVAIL;
   const int inserted = fi_av_insert(addresses_.get(), address.name.data(), 1, &number, 0, nullptr);
   check(inserted == 0 ? -FI_EADDRNOTAVAIL : inserted, fmt::format("adding the address of rank {}", peer));
+  if (family_ == Family::kTcp) sockets_.add(SocketGuard::End::kPeer, address.name);
+  ++unreached_;
   targets_.push_back({peer, number, address.pieces});
   return targets_.size() - 1;
 }

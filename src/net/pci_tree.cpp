@@ -22,6 +22,10 @@ PciTree::PciTree(const std::string& xml) {
   // Not OS devices: finding those would start the CUDA and OpenCL runtimes.
   hwloc_topology_set_type_filter(topology, HWLOC_OBJ_BRIDGE, HWLOC_TYPE_FILTER_KEEP_ALL);
   hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
+  // Sysfs has all that is needed. Of these, the first hops from CPU to CPU, and the second leaks.
+  for (const char* component : {"x86", "pci"}) {
+    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
+  }
   // A container's CPU set must not hide the sockets that NICs hang from.
   hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
   const bool described =

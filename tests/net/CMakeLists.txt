@@ -2,6 +2,9 @@ add_library(crossdock_chaos STATIC ../support/chaos_fabric.cpp)
 target_include_directories(crossdock_chaos PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(crossdock_chaos PUBLIC crossdock_base PRIVATE fmt::fmt)
 
+# Compiled into every test that runs ranks, since nothing refers to it.
+target_sources(crossdock_test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}/known_leaks.cpp)
+
 add_library(fake_libfabric MODULE fake_discovery.cpp fake_objects.cpp)
 target_compile_options(fake_libfabric PRIVATE -O1)
 target_include_directories(fake_libfabric PRIVATE ${PROJECT_SOURCE_DIR}/tests)

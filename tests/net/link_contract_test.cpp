@@ -1,11 +1,14 @@
 // What link.hpp promises, between real processes, for every kind of link that can run here.
 
+#include <fcntl.h>
 #include <gtest/gtest.h>
 #include <poll.h>
+#include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 #include "net/endpoint.hpp"
 #include "net/fabric_link.hpp"
@@ -158,21 +161,35 @@ TEST_P(LinkContract, WritesInFlightToAPeerThatDiesFailAndNameIt) {
   });
 }
 
-TEST_P(LinkContract, WritingToAPeerThatDiedEarlierFailsAndNamesIt) {
-  run(2, [](Rank& rank) {
+TEST_P(LinkContract, WritingToAPeerThatDiedEarlierFailsThoughItsChildrenLiveOn) {
+  // Rank 1 leaves a forked and a spawned child, which last until this pipe closes.
+  std::array<int, 2> lifeline{};
+  ASSERT_EQ(pipe2(lifeline.data(), O_CLOEXEC), 0);
+  run(3, [&](Rank& rank) {
+    close(lifeline[1]);
     const auto station = acquainted(rank);
-    if (rank.rank() == 1) rank.die();
+    AllToAll{.rounds = 1, .slots = 4, .slotBytes = 64}.run(rank, *station);
+    if (rank.rank() == 1) {
+      dup2(lifeline[0], STDIN_FILENO);
+      if (char byte = 0; fork() == 0) _exit(static_cast<int>(read(STDIN_FILENO, &byte, 1)));
+      std::string program = "cat";
+      const std::array<char*, 2> arguments{program.data(), nullptr};
+      EXPECT_EQ(posix_spawnp(nullptr, arguments[0], nullptr, nullptr, arguments.data(), environ), 0);
+      rank.die();
+    }
     rank.awaitEnd(1);
     for (int i = 0; i < 100; ++i) station->link().poll(station->events());
-    // A write or two may seem to succeed: a tag frees the source, and proves nothing more.
+    // Some writes may seem to succeed: a tag frees the source, and proves nothing more.
     const net::LinkEvents& events = station->events();
-    for (std::size_t posted = 1; posted < 100 && events.failures.empty(); ++posted) {
+    for (std::size_t posted = 1; posted < 1000 && events.failures.empty(); ++posted) {
       station->post({1, 0, 0, 4, 0, 0});
       station->driveUntil([&] { return events.sent.size() == posted || !events.failures.empty(); });
+      sleepSeconds(0.005);
     }
     ASSERT_FALSE(events.failures.empty());
     EXPECT_EQ(events.failures[0].peer, 1);
   });
+  for (const int end : lifeline) close(end);
 }
 
 TEST_P(LinkContract, AWriterThatDiesInMidWriteDoesNotFailTheWholeLink) {

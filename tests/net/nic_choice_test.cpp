@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <fstream>
 #include <random>
 
@@ -88,6 +89,15 @@ TEST(NicChoice, H34TheGpusBusAddressDecidesAndNotTheOrderOfRanks) {
   EXPECT_THAT(chosen(nics, {}, {{nearB, nearA}, 0}), ElementsAre("b"));
   EXPECT_THAT(chosen(nics, {}, {{nearB, nearA}, 1}), ElementsAre("a"));
   EXPECT_THAT(chosen(nics, {}, {{nearB, nearB}, 1}), ElementsAre("b"));
+}
+
+TEST(PciTree, PlacesADeviceOfThisMachine) {
+  std::error_code failure;
+  const std::filesystem::directory_iterator devices("/sys/bus/pci/devices", failure);
+  if (devices == std::filesystem::directory_iterator()) GTEST_SKIP() << "no PCI bus is visible";
+  const PciTree tree;
+  EXPECT_TRUE(std::any_of(begin(devices), end(devices),
+                          [&](const auto& device) { return !tree.placeOfDevice(device.path().filename()).empty(); }));
 }
 
 TEST(NicChoice, RanksOnTwoSocketsUseEveryNearNicAndLoadThemEvenly) {
