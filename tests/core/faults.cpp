@@ -82,4 +82,11 @@ RoundTrip checkMaskedDispatch(Exchange& exchange, Batch batch, const DispatchOpt
   return trip;
 }
 
+Combined maskedRoundTrip(Exchange& exchange, const Batch& batch, DispatchOptions options, const Reduction& reduction) {
+  const int rank = exchange.rank();
+  if (!batch.weights.empty()) options.weights = batch.weights[rank];
+  const Dispatched got = exchange.dispatch(batch.x[rank], batch.ids[rank], options);
+  return checkMaskedDispatch(exchange, batch, options, got).combine(got.route, reduction);
+}
+
 }  // namespace crossdock::test

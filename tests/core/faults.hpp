@@ -40,5 +40,8 @@ class Trap {
 /// Checks the result of a masked dispatch of `batch`, and returns the round trip that it amounts to: a masked rank has
 /// sent either no tokens or zeros.
 RoundTrip checkMaskedDispatch(Exchange& exchange, Batch batch, const DispatchOptions& options, const Dispatched& got);
+/// A checked round trip whose `options` are masked.
+Combined maskedRoundTrip(Exchange& exchange, const Batch& batch, DispatchOptions options,
+                         const Reduction& reduction = Reduction::exact());
 
 }  // namespace crossdock::test

@@ -44,6 +44,26 @@ Cluster OnEveryWire::cluster(int ranks) {
   return GetParam() == Wire::kChaos ? overChaos(split) : split;
 }
 
+void OnEveryWire::SetUp() {
+  if (GetParam() == Wire::kTcp) preloadLibfabric();
+}
+
+void preloadLibfabric() { (void)net::systemFabric()->providers({.iface = "lo"}); }
+
+std::uint64_t seedOf(int index) {
+  return index + (GTEST_FLAG_GET(shuffle) ? 1000 * testing::UnitTest::GetInstance()->random_seed() : 0);
+}
+
+Cluster randomCluster(std::uint64_t seed) {
+  Random random(seed);
+  Cluster cluster{.nodeOfRank = {0}};
+  for (int more = random.between(1, 6); more > 0; --more) {
+    const bool needsSecondNode = more == 1 && cluster.nodes() == 1;
+    cluster.nodeOfRank.push_back(needsSecondNode ? 1 : random.between(0, cluster.nodes()));
+  }
+  return cluster;
+}
+
 Cluster overChaos(Cluster cluster, const ChaosOptions& options) {
   cluster.setUp = [options, shared = std::make_shared<std::once_flag>()](int) {
     // Ranks that are threads share the hooks.

@@ -36,6 +36,7 @@ void PrintTo(Wire wire, std::ostream* out);
 /// A suite whose tests run on one node, on two over libfabric's TCP, and on two over the chaos fabric.
 class OnEveryWire : public testing::TestWithParam<Wire> {
  protected:
+  void SetUp() override;
   /// With two nodes, the first takes the odd rank.
   [[nodiscard]] static Cluster cluster(int ranks);
   static void run(int ranks, const std::function<void(Rank&)>& body) { runRanks(cluster(ranks), body); }
@@ -46,6 +47,14 @@ class OnEveryWire : public testing::TestWithParam<Wire> {
   using Suite = OnEveryWire;                                                                   \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Wire::kOneNode, Wire::kTcp, Wire::kChaos), \
                            testing::PrintToStringParamName())
+
+/// Libfabric takes longer to start than most tests to run, so the parent starts it once for all its ranks.
+void preloadLibfabric();
+
+/// Two to seven ranks, dealt at random to at least two nodes.
+[[nodiscard]] Cluster randomCluster(std::uint64_t seed);
+/// Fixed, unless the tests are shuffled. To try other seeds: --gtest_shuffle --gtest_repeat=N.
+[[nodiscard]] std::uint64_t seedOf(int index);
 
 [[nodiscard]] Cluster overChaos(Cluster cluster, const ChaosOptions& options = {});
 

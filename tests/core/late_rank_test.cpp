@@ -61,11 +61,11 @@ TEST_P(LateRank, WritesIntoNoLiveTensor) {
         return raiseAfterWaking(rank, [&] { exchange.dispatch(trap.tensor(), trip.ids()); });
       }
       expectError(errorOf([&] { trip.dispatch(); }), ErrorCode::kTimeout, {kLate});
-      if (shrinks) {
-        EXPECT_EQ(exchange.shrink(), rank.cluster().allBut({kLate}));
-      }
       if (rank.rank() == 0) {
         EXPECT_GT(exchange.statistics().heap.quarantined, 0);
+      }
+      if (shrinks) {
+        EXPECT_EQ(exchange.shrink(), rank.cluster().allBut({kLate}));
       }
       const Bait bait(exchange);
       wakeTheLateRank(rank);

@@ -5,17 +5,6 @@
 namespace crossdock::test {
 namespace {
 
-struct Outcome {
-  Dispatched dispatched;
-  Combined combined;
-};
-
-Outcome maskedRoundTrip(Exchange& exchange, const Batch& batch, const DispatchOptions& options,
-                        const Reduction& reduction = Reduction::exact()) {
-  const Dispatched got = exchange.dispatch(batch.x[exchange.rank()], batch.ids[exchange.rank()], options);
-  return {got, checkMaskedDispatch(exchange, batch, options, got).combine(got.route, reduction)};
-}
-
 ON_EVERY_WIRE(Masked);
 
 TEST_P(Masked, H18ADeadRanksExpertsAreLeftOutAndReported) {
@@ -31,7 +20,7 @@ TEST_P(Masked, H18ADeadRanksExpertsAreLeftOutAndReported) {
       RoundTrip trip(exchange, batch, {.masked = true});
       if (rank.rank() == 2) faultAt(tripwire, moment, trip, [&] { rank.die(); });
       for (int turn = 0; turn < 2; ++turn) {
-        const Combined got = maskedRoundTrip(exchange, batch, {.masked = true}).combined;
+        const Combined got = maskedRoundTrip(exchange, batch, {.masked = true});
         EXPECT_SAME_BITS(got.rows, trip.x());
         EXPECT_EQ(got.maskedRanks, std::vector{2});
       }
@@ -43,26 +32,24 @@ TEST_P(Masked, H18ADeadRanksExpertsAreLeftOutAndReported) {
   }
 }
 
-TEST(MaskedAcrossNodes, ADeathInAnyPhaseLeavesEverySumRightForItsMask) {
-  int turn = 0;
-  for (const Moment& moment : everyMoment()) {
-    const int victim = turn % 5;
-    const DispatchOptions options{.layout = kLayouts[turn / 2 % 2], .masked = true};
-    const Reduction reduction = turn++ % 3 == 0 ? Reduction::exact() : Reduction::nested();
-    SCOPED_TRACE(testing::Message() << "rank " << victim << " dies in " << moment);
-    runRanks(overChaos(Cluster::of({2, 2, 1})), [&](Rank& rank) {
-      Tripwire tripwire;
-      Exchange exchange = warmExchange(rank, 10);
-      Batch batch = Batch::random({.tokens = {20, 20, 20, 20, 20}, .experts = 10, .topk = 4}, victim);
-      batch.weights.clear();
-      if (rank.rank() == victim) tripwire.arm(moment.kind, moment.phase, [&] { rank.die(); });
-      maskedRoundTrip(exchange, batch, options, reduction);
-      if (rank.rank() == victim) rank.die();
-      const Outcome next = maskedRoundTrip(exchange, batch, options, reduction);
-      EXPECT_EQ(next.dispatched.maskedRanks, std::vector{victim});
-      EXPECT_EQ(next.combined.maskedRanks, std::vector{victim});
-    });
-  }
+TEST(MaskedAcrossACutLink, TheEndThatCannotBeHeardIsLeftOut) {
+  runRanks(overChaos(Cluster::of({2, 2})), [](Rank& rank) {
+    Exchange exchange = warmExchange(rank, 4, kShortTimeout);
+    if (rank.rank() == 2) static_cast<ChaosFabric&>(*exchange::hooks().fabric).dropWritesTo(0);
+    rank.sync();
+    std::vector<int> masked;
+    const auto goOn = [&] {
+      for (int turn = 0; turn < 3; ++turn)
+        masked = maskedRoundTrip(exchange, allToAll(4), {.masked = true}).maskedRanks;
+    };
+    if (rank.rank() == 2) {
+      expectError(errorOf(goOn), ErrorCode::kLinkDown, {0, 2});
+    } else {
+      goOn();
+      EXPECT_EQ(masked, std::vector{2});
+    }
+    rank.sync();
+  });
 }
 
 TEST_P(Masked, ALateRankIsWaitedForOnceAndThenRaises) {
@@ -70,7 +57,7 @@ TEST_P(Masked, ALateRankIsWaitedForOnceAndThenRaises) {
     Exchange exchange = warmExchange(rank, 4, kShortTimeout);
     const Batch batch = allToAll(4);
     if (rank.rank() != 0) {
-      EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).combined.maskedRanks, std::vector{0});
+      EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).maskedRanks, std::vector{0});
       exchange.setTimeout(60);
     }
     rank.sync();
@@ -80,7 +67,7 @@ TEST_P(Masked, ALateRankIsWaitedForOnceAndThenRaises) {
     rank.sync();
     if (rank.rank() != 0) {
       const double start = now();
-      EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).combined.maskedRanks, std::vector{0});
+      EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).maskedRanks, std::vector{0});
       EXPECT_LT(now() - start, 30);
     }
     rank.sync();
@@ -119,7 +106,7 @@ TEST_P(Masked, BadInputIsStillAnErrorForAllSurvivors) {
     const Tensor ids = repeatedIds(8, {0, 1, 2, rank.rank() == 3 ? 77 : 3});
     expectError(errorOf([&] { exchange.dispatch(batch.x[0], ids, {.masked = true}); }), ErrorCode::kInvalidArgument,
                 {3}, {"77"});
-    EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).combined.maskedRanks, std::vector{0});
+    EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).maskedRanks, std::vector{0});
   });
 }
 

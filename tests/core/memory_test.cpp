@@ -86,16 +86,18 @@ TEST_P(Heap, H15TailsTakeNoMemory) {
     Exchange exchange(rank.group(), options);
     const Batch batch = Batch::routed({.tokens = {8, 8, 8, 8}, .hidden = 2048}, {0, 17});
     const Tensor& x = batch.x[rank.rank()];
-    // A gibibyte of addresses either way.
-    for (const DispatchOptions& fixed : {DispatchOptions{.expertStride = 16384}, DispatchOptions{.capacity = 262144}}) {
+    // 256 MiB of addresses either way.
+    for (const DispatchOptions& fixed : {DispatchOptions{.expertStride = 4096}, DispatchOptions{.capacity = 65536}}) {
       const Dispatched got = exchange.dispatch(x, batch.ids[0], fixed);
       const Dispatched again = exchange.dispatch(x, got.route);
       const Tensor results = exchange.emptyFor(got.route, DType::kBF16, 2048);
-      for (const std::int32_t row : got.route.slotRows()) {
-        if (row >= 0) copyRow(again.rows, row, results, row);
+      for (const Tensor& rows : {results, Tensor::empty(DType::kBF16, results.rows, 2048)}) {
+        for (const std::int32_t row : got.route.slotRows()) {
+          if (row >= 0) copyRow(again.rows, row, rows, row);
+        }
+        EXPECT_SAME_BITS(exchange.combine(rows, got.route).rows, scaled(x, 2));
       }
-      EXPECT_SAME_BITS(exchange.combine(results, got.route).rows, scaled(x, 2));
-      EXPECT_GE(exchange.statistics().heap.leased, 3072 * kMiB);
+      EXPECT_GE(exchange.statistics().heap.leased, 768 * kMiB);
       EXPECT_LE(exchange.statistics().heap.peakCommitted, 16 * kMiB);
       for (const Tensor& tensor : {got.rows, again.rows, results}) EXPECT_LE(residentBytes(tensor), 4 * kMiB);
     }

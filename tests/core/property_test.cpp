@@ -1,25 +1,14 @@
-// Random programs against the reference. To try other seeds: --gtest_shuffle --gtest_repeat=N.
+// Random programs against the reference.
+
+#include <sys/time.h>
+
+#include <csignal>
 
 #include "core/fixture.hpp"
 #include "core/random_program.hpp"
 
 namespace crossdock::test {
 namespace {
-
-/// Fixed, unless the tests are shuffled.
-std::uint64_t seedOf(int index) {
-  return index + (GTEST_FLAG_GET(shuffle) ? 1000 * testing::UnitTest::GetInstance()->random_seed() : 0);
-}
-
-Cluster randomCluster(std::uint64_t seed) {
-  Random random(seed);
-  Cluster cluster{.nodeOfRank = {0}};
-  for (int more = random.between(1, 6); more > 0; --more) {
-    const bool needsSecondNode = more == 1 && cluster.nodes() == 1;
-    cluster.nodeOfRank.push_back(needsSecondNode ? 1 : random.between(0, cluster.nodes()));
-  }
-  return cluster;
-}
 
 void runPrograms(const Cluster& cluster, std::uint64_t seed, int calls, Scale scale = Scale::kSmall, int threads = 1) {
   runRanks(cluster, [&](Rank& rank) {
@@ -28,7 +17,7 @@ void runPrograms(const Cluster& cluster, std::uint64_t seed, int calls, Scale sc
     options.threads = threads;
     Exchange exchange(rank.group(), options);
     EXPECT_EQ(exchange.threads(), threads);
-    runRandomProgram(exchange, seed, calls, scale);
+    runRandomProgram(exchange, seed, {calls, scale});
   });
 }
 
@@ -38,6 +27,7 @@ TEST(RandomPrograms, OnOneNode) {
 }
 
 TEST(RandomPrograms, OverTcp) {
+  preloadLibfabric();
   int index = 10;
   for (const Cluster& cluster : {Cluster::of({1, 1}), Cluster::of({3, 1, 2}), Cluster::interleaved(5, 2)}) {
     runPrograms(cluster, seedOf(++index), 150);
@@ -68,6 +58,19 @@ TEST_P(RandomProgram, WithRanksAsThreadsOfOneProcess) {
   Cluster threads = cluster(4);
   threads.asThreads = true;
   runPrograms(threads, seedOf(26), 80);
+}
+
+TEST_P(RandomProgram, UnderAStormOfSignals) {
+  run(3, [](Rank& rank) {
+    // As under a profiler: with no SA_RESTART, any system call may be cut short.
+    struct sigaction action {};
+    action.sa_handler = [](int) {};
+    sigaction(SIGALRM, &action, nullptr);
+    const itimerval often{{0, 300}, {0, 300}};
+    setitimer(ITIMER_REAL, &often, nullptr);
+    Exchange exchange = rank.exchange(1);
+    runRandomProgram(exchange, seedOf(28), {.calls = 80});
+  });
 }
 
 }  // namespace

@@ -23,8 +23,13 @@ struct LiveRoute {
 
 class Program {
  public:
-  Program(Exchange& exchange, std::uint64_t seed, Scale scale)
-      : exchange_(exchange), rank_(exchange.rank()), scale_(scale), shared_(seed), own_(seed << 16 ^ ~rank_) {}
+  Program(Exchange& exchange, std::uint64_t seed, const ProgramOptions& options)
+      : exchange_(exchange),
+        rank_(exchange.rank()),
+        scale_(options.scale),
+        masks_(options.masks),
+        shared_(seed),
+        own_(seed << 16 ^ ~rank_) {}
 
   void step(const std::string& name) {
     name_ = name;
@@ -158,7 +163,12 @@ class Program {
   Getter<Result> call(const Getter<Result>& blocking, const std::function<Pending<Result>()>& async) {
     Getter<Result> getter;
     if (blocking_) {
-      getter = [result = blocking()] { return result; };
+      try {
+        getter = [result = blocking()] { return result; };
+      } catch (const Error& error) {
+        if (error.breaksExchange()) throw;
+        getter = [error]() -> Result { throw Error(error); };
+      }
     } else {
       getter = [pending = async()] { return pending.wait(); };
     }
@@ -177,6 +187,21 @@ class Program {
     });
   }
 
+  /// Now and then one rank spoils a call, which the others start in good faith.
+  int drawCulprit() { return shared_.oneIn(8) ? shared_.between(0, exchange_.size() - 1) : -1; }
+
+  void expectRefusalLater(const Action& wait, ErrorCode code) {
+    checks_.emplace_back(name_ + ", a mistake", [=]() -> std::string {
+      try {
+        wait();
+      } catch (const Error& error) {
+        if (error.breaksExchange()) throw;
+        return error.code() == code ? "" : error.what();
+      }
+      return "it went through";
+    });
+  }
+
   void dispatch() {
     RouteSpec spec{drawOwners(), exchange_.nodeOfRank(), shared_.pick({Layout::kExpert, Layout::kRank})};
     if (spec.layout == Layout::kExpert && scale_ != Scale::kWideRows) spec.alignment = shared_.pick({1, 1, 3, 8});
@@ -192,12 +217,17 @@ class Program {
                             .capacity = spec.capacities.empty() ? std::nullopt : spec.capacities[rank_],
                             .expertStride = spec.expertStride,
                             .placement = Placement(spec.rankOfExpert, exchange_.size()),
-                            .masked = shared_.oneIn(5)};
+                            .masked = masks_ && shared_.oneIn(5)};
     if (own_.oneIn(2)) exchange_.setPlacement(*std::exchange(options.placement, std::nullopt));
+    const int culprit = drawCulprit();
+    const bool overflows = culprit >= 0 && !spec.expertStride && !reference->at(culprit).sourceTokens.empty();
+    if (rank_ == culprit) options.capacity = overflows ? 0 : -1;
     const Tensor x = present(payload.x[rank_]);
     const Tensor myIds = present(ids[rank_]);
     const auto dispatched = call<Dispatched>([&] { return exchange_.dispatch(x, myIds, options); },
                                              [&] { return exchange_.dispatchAsync(x, myIds, options); });
+    if (culprit >= 0)
+      return expectRefusalLater(dispatched, overflows ? ErrorCode::kOverflow : ErrorCode::kInvalidArgument);
     routes_.push_back({reference, payload.weights, dispatched});
     checkLater(reference, dispatched, payload);
   }
@@ -242,10 +272,13 @@ class Program {
     }
     if (own_.oneIn(3)) options.out = strided(filled(dtype, tokens, width, NAN), 1, own_.pick({0, 3}));
 
+    const int culprit = exchange_.size() > 1 ? drawCulprit() : -1;
+    if (rank_ == culprit) options.reduction = wanted.reduction.perRank ? Reduction::exact() : Reduction::nested();
     const Route route = live.dispatched().route;
     const Tensor mine = present(rows[rank_]);
     const auto combined = call<Combined>([&] { return exchange_.combine(mine, route, options); },
                                          [&] { return exchange_.combineAsync(mine, route, options); });
+    if (culprit >= 0) return expectRefusalLater(combined, ErrorCode::kMismatch);
     const Tensor sums = reference.combine(rank_, rows, wanted);
     const auto slotValues = values.empty() ? std::nullopt : std::optional(reference.slotValues(rank_, values));
     checks_.emplace_back(name_ + ", a combine", [=, out = options.out]() -> std::string {
@@ -260,6 +293,7 @@ class Program {
   Exchange& exchange_;
   int rank_;
   Scale scale_;
+  bool masks_;
   Random shared_;  ///< Draws what all ranks must agree on, so no draw from it may depend on the rank.
   Random own_;
   std::string name_;
@@ -271,11 +305,13 @@ class Program {
 
 }  // namespace
 
-void runRandomProgram(Exchange& exchange, std::uint64_t seed, int calls, Scale scale) {
-  Program program(exchange, seed, scale);
-  for (int call = 0; call < calls; ++call)
+void runRandomProgram(Exchange& exchange, std::uint64_t seed, const ProgramOptions& options) {
+  const Placement placement = exchange.placement();
+  Program program(exchange, seed, options);
+  for (int call = 0; call < options.calls; ++call)
     program.step("seed " + std::to_string(seed) + ", call " + std::to_string(call));
   program.check(0);
+  exchange.setPlacement(placement);
 }
 
 }  // namespace crossdock::test

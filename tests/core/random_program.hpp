@@ -13,8 +13,14 @@ enum class Scale : std::uint8_t {
   kLargeBatches  ///< Several megabytes a rank.
 };
 
-/// Makes `calls` random calls with random shapes, placements and options, and checks each against the reference.
+struct ProgramOptions {
+  int calls = 20;
+  Scale scale = Scale::kSmall;
+  bool masks = true;  ///< Whether some routes are masked. Their results must then have no rank left out.
+};
+
+/// Makes random calls with random shapes, placements, options and mistakes, and checks each against the reference.
 /// Collective; all ranks pass the same arguments. Each rank decides alone where its inputs lie and when it waits.
-void runRandomProgram(Exchange& exchange, std::uint64_t seed, int calls, Scale scale = Scale::kSmall);
+void runRandomProgram(Exchange& exchange, std::uint64_t seed, const ProgramOptions& options = {});
 
 }  // namespace crossdock::test

@@ -1,5 +1,7 @@
 // Building an exchange: options, variables and the choice of provider.
 
+#include <sys/resource.h>
+
 #include <cmath>
 #include <cstdlib>
 
@@ -66,6 +68,39 @@ TEST_P(Building, ARankThatDiesDuringSetUpHangsNobody) {
     EXPECT_LT(now() - rank.faultTime(1), 10);
   });
 }
+
+// UBSan needs descriptors of its own to check a pointer.
+#ifndef __SANITIZE_ADDRESS__
+TEST(Descriptors, ARankThatRunsOutDuringSetUpFailsAll) {
+  runRanks(Cluster::of({3}), [](Rank& rank) {
+    rlimit plenty{};
+    getrlimit(RLIMIT_NOFILE, &plenty);
+    int refusals = 0;
+    for (rlim_t limit = 3;; ++limit) {
+      const rlimit few{limit, plenty.rlim_max};
+      setrlimit(RLIMIT_NOFILE, rank.rank() == 1 ? &few : &plenty);
+      const double start = now();
+      std::optional<Exchange> exchange;
+      std::string outcome;
+      try {
+        exchange = rank.exchange(3);
+      } catch (const Error& error) {
+        outcome = error.what();
+      }
+      setrlimit(RLIMIT_NOFILE, &plenty);
+      ASSERT_LT(now() - start, 10) << outcome;
+      ASSERT_EQ(rank.gather(outcome), std::vector(3, outcome));
+      if (exchange) {
+        EXPECT_EQ(exchange->nodes(), 1);
+        EXPECT_GT(refusals, 0);
+        return expectUsable(*exchange);
+      }
+      ++refusals;
+      expectWords(outcome, {"rank 1", "open files"});
+    }
+  });
+}
+#endif
 
 TEST(Options, VariablesFillInWhatIsUnset) {
   runRanks(Cluster::of({1, 1}), [](Rank& rank) {
@@ -140,7 +175,7 @@ TEST(Provider, H37NoneInCommonIsAnError) {
   });
 }
 
-TEST(Provider, OneNodeNeedsNoLibfabric) {
+[[noreturn]] void buildWithoutLibfabric() {
   runRanks(Cluster::of({2}), [](Rank& rank) {
     setenv("CROSSDOCK_LIBFABRIC", "libabsent.so", 1);
     Exchange exchange = rank.exchange(4);
@@ -149,6 +184,13 @@ TEST(Provider, OneNodeNeedsNoLibfabric) {
     EXPECT_EQ(error.code(), ErrorCode::kUnavailable);
     expectWords(error.what(), {"libabsent.so"});
   });
+  std::_Exit(testing::Test::HasFailure() ? 1 : 0);
+}
+
+TEST(Provider, OneNodeNeedsNoLibfabric) {
+  // This style starts the program afresh, whatever earlier tests have loaded.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(buildWithoutLibfabric(), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace

@@ -82,6 +82,46 @@ TEST_P(Shapes, H07IdleRanksMayPassNullData) {
   });
 }
 
+TEST_P(Shapes, InputsMayBeBroadcastOrTransposed) {
+  run(3, [](Rank& rank) {
+    Exchange exchange = rank.exchange(6);
+    Batch batch = Batch::random({.tokens = {6, 6, 6}, .hidden = 6, .experts = 6, .topk = 6}, 1);
+    // The gradient of a sum is one element with strides of zero.
+    for (const auto& [rowStride, colStride] : {std::pair(0, 1), std::pair(1, 0), std::pair(0, 0), std::pair(1, 6)}) {
+      for (PerRank* tensors : {&batch.x, &batch.ids, &batch.weights}) {
+        for (Tensor& tensor : *tensors) {
+          tensor.rowStride = rowStride;
+          tensor.colStride = colStride;
+        }
+      }
+      RoundTrip trip(exchange, batch);
+      const Route route = trip.dispatch().route;
+      Tensor ones = exchange.empty(DType::kBF16, 6, 108);
+      fill(ones, 1);
+      ones = {ones.data, ones.dtype, route.rows(), 6, rowStride, colStride, ones.owner};
+      PerRank rows;
+      for (const std::int64_t count : trip.reference().rows()) rows.push_back(filled(DType::kBF16, count, 6, 1));
+      for (const Reduction& reduction : {Reduction::exact(), Reduction::nested()}) {
+        CombineOptions options = trip.combineOptions(reduction);
+        options.biases = {trip.x()};
+        EXPECT_SAME_BITS(exchange.combine(ones, route, options).rows,
+                         trip.reference().combine(rank.rank(), rows, options));
+      }
+    }
+  });
+}
+
+TEST_P(Shapes, CountsAndRowsMayExceedAllStaging) {
+  run(3, [](Rank& rank) {
+    constexpr int kExperts = 1 << 20;
+    Exchange exchange = rank.exchange(kExperts);
+    RoundTrip(exchange, Batch::random({.tokens = {1, 2, 1}, .experts = kExperts}, 1)).run();
+    const auto hidden = static_cast<std::int64_t>(kMiB + exchange.transport().stagingBytes / 2);
+    const Shape wide{.tokens = {1, 0, 0}, .hidden = std::stoll(rank.gather(std::to_string(hidden))[0])};
+    RoundTrip(exchange, Batch::routed(wide, {2}), {.placement = Placement::blocks(3, 3)}).run();
+  });
+}
+
 TEST_P(Shapes, H10UnusedSlotsIgnoreTheirWeights) {
   run(2, [](Rank& rank) {
     Exchange exchange = rank.exchange(4);

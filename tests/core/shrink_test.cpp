@@ -37,7 +37,7 @@ TEST_P(Shrink, SurvivesTheDeathOfAnyRankInMidCall) {
       expectShrinkTo(exchange, rank.cluster().allBut({victim}));
       EXPECT_LT(now() - rank.faultTime(victim), 30) << "nobody should wait for the dead";
       EXPECT_EQ(exchange.nodes(), oneNode() || victim == 2 ? 1 : 2);
-      runRandomProgram(exchange, victim, 20);
+      runRandomProgram(exchange, victim);
     });
   }
 }
@@ -56,7 +56,7 @@ TEST_P(Shrink, KeepsOldTensorsAndRefusesOldRoutes) {
     const Error error = errorOf([&] { exchange.combine(old.rows, old.route); });
     EXPECT_EQ(error.code(), ErrorCode::kInvalidArgument);
     expectWords(error.what(), {"route"});
-    runRandomProgram(exchange, 1, 20);
+    runRandomProgram(exchange, 1);
     trip.check(old);
   });
 }
@@ -100,7 +100,7 @@ TEST_P(Shrink, LeavesOutAFrozenRankWhichCannotGoOnAlone) {
     expectShrinkTo(exchange, {1, 2, 3});
     rank.sync({1, 2, 3});
     if (rank.rank() == 1) rank.resume(0);
-    runRandomProgram(exchange, 2, 20);
+    runRandomProgram(exchange, 2);
     rank.await(0, "gave up");
     rank.awaitEnd(0);
     expectUsable(exchange);
@@ -143,6 +143,18 @@ TEST_P(Shrink, WithAListDropsAHealthyRank) {
     if (rank.rank() == 1) expectBroken(exchange);
     rank.sync();
     if (rank.rank() != 1) expectUsable(exchange);
+  });
+}
+
+TEST_P(Shrink, SurvivesTheLossOfAWholeNode) {
+  run(5, [](Rank& rank) {
+    Exchange exchange = warmExchange(rank, 10);
+    if (rank.rank() >= 3) rank.die();
+    rank.awaitEnd(3);
+    rank.awaitEnd(4);
+    expectError(errorOf([&] { exchange.barrier(); }), ErrorCode::kRankGone, {3, 4});
+    expectShrinkTo(exchange, {0, 1, 2});
+    EXPECT_LT(now() - rank.faultTime(3), 30) << "nobody should wait for the dead";
   });
 }
 

@@ -23,6 +23,7 @@ void expectRightOn(const Cluster& cluster, int experts) {
 }
 
 TEST(Topology, H01NodesMayBeUnequalOrInterleaved) {
+  preloadLibfabric();
   for (const Cluster& cluster : {Cluster::of({2, 2}), Cluster::of({3, 1}), Cluster::interleaved(4, 2)}) {
     expectRightOn(cluster, 8);
   }
@@ -71,6 +72,7 @@ std::string exactBitsOn(const Cluster& cluster) {
 }
 
 TEST(Determinism, ExactGivesTheSameBitsOnAnyRanksAndNodes) {
+  preloadLibfabric();
   const std::string alone = exactBitsOn(Cluster::of({1}));
   EXPECT_EQ(alone.size(), 60 * 200 * 2);
   for (const Cluster& cluster :

@@ -15,19 +15,14 @@ struct Term {
   int lastSlot = 0;
 };
 
-std::vector<float> weightedRow(const Tensor& tensor, std::int64_t row, float weight) {
-  std::vector<float> values(tensor.cols);
-  for (std::int64_t col = 0; col < tensor.cols; ++col) values[col] = weight * valueAt(tensor, row, col);
-  return values;
-}
-
 std::vector<float> roundedSum(const std::vector<Term>& terms, const Tensor& like) {
   std::vector<float> sum(like.cols, 0.0F);
   for (const Term& term : terms) {
     for (std::size_t col = 0; col < sum.size(); ++col) sum[col] += term.values[col];
   }
-  for (float& value : sum) value = decode(like.dtype, encode(like.dtype, value));
-  return sum;
+  const Tensor rounded = Tensor::empty(like.dtype, 1, like.cols);
+  setRow(rounded, 0, sum);
+  return scaledRow(rounded, 0, 1);
 }
 
 /// One term per group, in `order`. Inside a group the terms keep the order they came in.
@@ -58,7 +53,7 @@ std::vector<float> Reference::sumToken(int rank, int token, const PerRank& rows,
     if (owner < 0 || contains(lost, owner)) continue;
     if (rowPerRank) std::erase_if(terms, [&](const Term& term) { return term.group == owner; });
     const float weight = options.weights ? valueAt(*options.weights, token, slot) : 1.0F;
-    terms.push_back({weightedRow(rows[owner], idAt(rowOfSlot_[rank], token, slot), weight), owner, slot});
+    terms.push_back({scaledRow(rows[owner], idAt(rowOfSlot_[rank], token, slot), weight), owner, slot});
   }
   const Reduction& reduction = options.reduction;
   if (reduction.perRank || rowPerRank) terms = sumGroups(std::move(terms), reduction.order, rows[rank]);
@@ -68,7 +63,7 @@ std::vector<float> Reference::sumToken(int rank, int token, const PerRank& rows,
     terms = sumGroups(std::move(terms), reduction.order, rows[rank]);
   }
   for (int bias = 0; bias < std::ssize(options.biases); ++bias) {
-    terms.insert(terms.begin() + bias, {weightedRow(options.biases[bias], token, 1.0F)});
+    terms.insert(terms.begin() + bias, {scaledRow(options.biases[bias], token, 1.0F)});
   }
   return roundedSum(terms, rows[rank]);
 }
@@ -76,10 +71,7 @@ std::vector<float> Reference::sumToken(int rank, int token, const PerRank& rows,
 Tensor Reference::combine(int rank, const PerRank& rows, const CombineOptions& options,
                           const std::vector<int>& lost) const {
   Tensor out = Tensor::empty(rows[rank].dtype, ids_[rank].rows, rows[rank].cols);
-  for (int token = 0; token < out.rows; ++token) {
-    const std::vector<float> sum = sumToken(rank, token, rows, options, lost);
-    for (std::int64_t col = 0; col < out.cols; ++col) setValue(out, token, col, sum[col]);
-  }
+  for (int token = 0; token < out.rows; ++token) setRow(out, token, sumToken(rank, token, rows, options, lost));
   return out;
 }
 

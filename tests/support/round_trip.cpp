@@ -32,7 +32,9 @@ Batch Batch::plain(const Shape& shape) {
     const Tensor& rows = batch.x.emplace_back(Tensor::empty(shape.dtype, tokens, shape.hidden));
     const Tensor& slots = batch.ids.emplace_back(Tensor::empty(DType::kInt64, tokens, shape.topk));
     for (int token = 0; token < tokens; ++token, ++number) {
-      for (std::int64_t col = 0; col < rows.cols; ++col) setValue(rows, token, col, 1 + (number + col) % 7);
+      std::vector<float> values(rows.cols);
+      for (std::int64_t col = 0; col < rows.cols; ++col) values[col] = 1 + (number + col) % 7;
+      setRow(rows, token, values);
       for (std::int64_t k = 0; k < slots.cols; ++k) setId(slots, token, k, (number + 3 * k) % shape.experts);
     }
   }
@@ -86,7 +88,7 @@ Tensor RoundTrip::runExperts(int rank) const {
         factor += factorOf(id) * (batch_.weights.empty() ? 1 : valueAt(batch_.weights[source], token, k));
       }
     }
-    for (std::int64_t col = 0; col < rows.cols; ++col) setValue(rows, row, col, factor * valueAt(rows, row, col));
+    setRow(rows, row, scaledRow(rows, row, factor));
   }
   return rows;
 }

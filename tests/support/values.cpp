@@ -44,11 +44,22 @@ void setBits(const Tensor& tensor, std::int64_t row, std::int64_t col, std::uint
   store(address, bits);
 }
 
+/// Chooses the type once per row, so that the compiler can make a tight loop for each.
+template <typename Visit>
+[[gnu::flatten]] void forEachElement(const Tensor& tensor, std::int64_t row, const Visit& visit) {
+  const auto loop = [&, cols = tensor.cols, stride = tensor.colStride](auto* elements, DType dtype) {
+    for (std::int64_t col = 0; col < cols; ++col) visit(col, elements[col * stride], dtype);
+  };
+  if (tensor.dtype == DType::kBF16) return loop(tensor.row<std::uint16_t>(row), DType::kBF16);
+  if (tensor.dtype == DType::kFP16) return loop(tensor.row<std::uint16_t>(row), DType::kFP16);
+  loop(tensor.row<std::uint32_t>(row), DType::kFP32);
+}
+
 std::uint32_t encodeBF16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const std::uint32_t kept = bits >> 16;
   const std::uint32_t dropped = bits & 0xFFFF;
-  return kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2 == 1) ? 1 : 0);
+  return kept + (dropped + kept % 2 > 0x8000 ? 1 : 0);
 }
 
 std::uint32_t encodeFP16(float value) {
@@ -57,7 +68,8 @@ std::uint32_t encodeFP16(float value) {
   if (magnitude >= 65520) return sign | 0x7C00;
   const int exponent = magnitude < 0x1p-14F ? -14 : std::ilogb(magnitude);
   // In units of the last place. The leading one, and any carry, add themselves to the exponent field.
-  const auto units = static_cast<std::uint32_t>(std::rint(std::ldexp(magnitude, 10 - exponent)));
+  const auto units =
+      static_cast<std::uint32_t>(std::rint(magnitude * 0x1p24F / static_cast<float>(1 << (exponent + 14))));
   return sign | (((exponent + 14) << 10) + units);
 }
 
@@ -70,7 +82,7 @@ float decodeFP16(std::uint32_t bits) {
   } else if (exponent > 0) {
     magnitude = static_cast<float>(1024 + fraction) * 0x1p-25F * static_cast<float>(1U << exponent);
   }
-  return (bits & 0x8000) != 0 ? -magnitude : magnitude;
+  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(magnitude) | (bits & 0x8000) << 16);
 }
 
 std::uint32_t randomNumber(std::uint64_t noise, DType dtype, bool special) {
@@ -123,6 +135,17 @@ std::int64_t idAt(const Tensor& tensor, std::int64_t row, std::int64_t col) {
 
 void setId(const Tensor& tensor, std::int64_t row, std::int64_t col, std::int64_t id) { setBits(tensor, row, col, id); }
 
+std::vector<float> scaledRow(const Tensor& tensor, std::int64_t row, float factor) {
+  std::vector<float> values(tensor.cols);
+  forEachElement(tensor, row,
+                 [&](std::int64_t col, const auto& bits, DType dtype) { values[col] = factor * decode(dtype, bits); });
+  return values;
+}
+
+void setRow(const Tensor& tensor, std::int64_t row, const std::vector<float>& values) {
+  forEachElement(tensor, row, [&](std::int64_t col, auto& bits, DType dtype) { bits = encode(dtype, values[col]); });
+}
+
 Tensor zeros(DType dtype, std::int64_t rows, std::int64_t cols) {
   Tensor tensor = Tensor::empty(dtype, rows, cols);
   std::fill_n(tensor.row(0), rows * tensor.rowBytes(), std::byte{0});
@@ -144,9 +167,7 @@ void fill(const Tensor& tensor, float value) {
 
 Tensor scaled(const Tensor& tensor, float factor) {
   Tensor result = Tensor::empty(tensor.dtype, tensor.rows, tensor.cols);
-  for (std::int64_t row = 0; row < tensor.rows; ++row) {
-    for (std::int64_t col = 0; col < tensor.cols; ++col) setValue(result, row, col, factor * valueAt(tensor, row, col));
-  }
+  for (std::int64_t row = 0; row < tensor.rows; ++row) setRow(result, row, scaledRow(tensor, row, factor));
   return result;
 }
 
@@ -159,8 +180,11 @@ Tensor repeatedIds(std::int64_t rows, const std::vector<std::int64_t>& ids) {
 Tensor randomTensor(Random& random, DType dtype, std::int64_t rows, std::int64_t cols, bool special) {
   Tensor tensor = Tensor::empty(dtype, rows, cols);
   for (std::int64_t row = 0; row < rows; ++row) {
-    for (std::int64_t col = 0; col < cols; ++col) {
-      setBits(tensor, row, col, isSummable(dtype) ? randomNumber(random.next(), dtype, special) : random.next());
+    if (isSummable(dtype)) {
+      forEachElement(tensor, row,
+                     [&](std::int64_t, auto& bits, DType type) { bits = randomNumber(random.next(), type, special); });
+    } else {
+      for (std::int64_t col = 0; col < cols; ++col) setBits(tensor, row, col, random.next());
     }
   }
   return tensor;

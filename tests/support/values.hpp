@@ -38,6 +38,9 @@ class Random {
 void setValue(const Tensor& tensor, std::int64_t row, std::int64_t col, float value);
 [[nodiscard]] std::int64_t idAt(const Tensor& tensor, std::int64_t row, std::int64_t col);
 void setId(const Tensor& tensor, std::int64_t row, std::int64_t col, std::int64_t id);
+/// A row of a summable type at a time. Each product is rounded to FP32.
+[[nodiscard]] std::vector<float> scaledRow(const Tensor& tensor, std::int64_t row, float factor);
+void setRow(const Tensor& tensor, std::int64_t row, const std::vector<float>& values);
 
 [[nodiscard]] Tensor zeros(DType dtype, std::int64_t rows, std::int64_t cols);
 [[nodiscard]] Tensor filled(DType dtype, std::int64_t rows, std::int64_t cols, float value);
