@@ -66,7 +66,7 @@ struct Routing {
 /// Counting, the counts for every header, prefix sums, the shares of every grant, and a place for every own slot.
 void planOnce(const Routing& routing, const Atlas& atlas, const Paths& paths) {
   const Placement& placement = atlas.placement();
-  const Outbound outbound(Tensor::view(routing.own.data(), DType::kInt32, kTokens, kTopk), atlas, paths);
+  Outbound outbound(Tensor::view(routing.own.data(), DType::kInt32, kTokens, kTopk), atlas, paths);
   const Load heaviest = outbound.heaviestLoad(placement, {});
   Ids headers;
   for (int rank = 0; rank < kRanks; ++rank) {
@@ -82,15 +82,14 @@ void planOnce(const Routing& routing, const Atlas& atlas, const Paths& paths) {
     for (const int source : sources) inbound.appendShare(source, grants);
   }
 
-  Cursors cursors(atlas, Layout::kExpert, paths.members.size(), true);
+  Cursors cursors(atlas, Layout::kExpert, paths.members.size());
   for (std::size_t member = 0; member < paths.members.size(); ++member) {
     std::span<const std::int32_t> shares = routing.shares[member];
     cursors.grant(member, routing.sizes[member], shares);
   }
-  Table<Slot> slots(outbound.ids.size());
-  cursors.place(outbound.ids, kTopk, slots.data());
+  cursors.shift(outbound, paths, outbound.slots);
 
-  if (!cursors.exhausted() || heaviest.rows == 0 || inbound.extent.rows != routing.sizes.front().rows ||
+  if (heaviest.rows == 0 || inbound.extent.rows != routing.sizes.front().rows ||
       std::accumulate(headers.begin(), headers.end(), 0) != kTokens * kTopk) {
     throw Error(ErrorCode::kProtocol, "the plan is wrong");
   }

@@ -42,7 +42,7 @@ struct Tensor {
   std::int64_t cols = 0;
   std::int64_t rowStride = 0;  ///< In elements; not negative.
   std::int64_t colStride = 1;
-  std::shared_ptr<void> owner{};  ///< Keeps `data` alive. Null for borrowed memory.
+  std::shared_ptr<void> owner{};  ///< Keeps `data` alive; null if it is borrowed. Its deleter must not use an exchange.
 
   /// Borrows contiguous memory. Crossdock never writes through a tensor that it was given as input.
   [[nodiscard]] static Tensor view(const void* data, DType dtype, std::int64_t rows, std::int64_t cols);

@@ -4,13 +4,30 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cerrno>
+
+#include "base/codec.hpp"
+
 namespace crossdock::base {
 
 Mapping::Mapping(int fd, std::uint64_t offset, std::size_t bytes, OnFork onFork) {
   const int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED | MAP_NORESERVE;
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, fd, static_cast<off_t>(offset));
-  if (address == MAP_FAILED) throwSystemError(fmt::format("mapping {} bytes", bytes));
-  bytes_ = {static_cast<std::byte*>(address), bytes};
+  // A huge page can be mapped only at an address that is aligned like its offset in the file.
+  const std::size_t span = bytes + kHugePageBytes;
+  auto* reserved =
+      static_cast<std::byte*>(mmap(nullptr, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  if (reserved == MAP_FAILED) throwSystemError(fmt::format("reserving {} bytes of addresses", bytes));
+  std::byte* address = reserved + (offset - reinterpret_cast<std::uintptr_t>(reserved)) % kHugePageBytes;
+  if (mmap(address, bytes, PROT_READ | PROT_WRITE, flags | MAP_FIXED, fd, static_cast<off_t>(offset)) == MAP_FAILED) {
+    const int failure = errno;
+    munmap(reserved, span);
+    errno = failure;
+    throwSystemError(fmt::format("mapping {} bytes", bytes));
+  }
+  std::byte* end = address + roundUp(bytes, pageBytes());
+  if (address != reserved) munmap(reserved, address - reserved);
+  munmap(end, reserved + span - end);
+  bytes_ = {address, bytes};
   // All three are advice; a kernel that declines any of them still works.
   madvise(address, bytes, MADV_DONTDUMP);
   if (fd < 0) madvise(address, bytes, MADV_HUGEPAGE);
@@ -33,6 +50,11 @@ Mapping Mapping::shared(const Descriptor& file, std::uint64_t offset, std::size_
 }
 
 Mapping Mapping::anonymous(std::size_t bytes) { return {-1, 0, bytes, OnFork::kDrop}; }
+
+bool collapseToHugePage(std::byte* address) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1, which older headers lack.
+  return madvise(address, kHugePageBytes, kCollapse) == 0;
+}
 
 std::size_t pageBytes() {
   static const auto bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));

@@ -37,4 +37,9 @@ class Mapping {
 
 [[nodiscard]] std::size_t pageBytes();
 
+inline constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+/// Backs an aligned stretch of that size, of which some page exists, with one huge page, keeping its contents. Unlike
+/// MADV_HUGEPAGE this works on shared memory as distributions configure it. False if the kernel cannot or will not.
+bool collapseToHugePage(std::byte* address);
+
 }  // namespace crossdock::base

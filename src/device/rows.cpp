@@ -41,10 +41,14 @@ HWY_INLINE void copyLine(const std::byte* from, std::byte* to) {
 
 // Always ascends, unlike memcpy, which runs backwards when both ends have the same offset in their pages.
 template <bool kStream>
-HWY_INLINE void copyPiece(const std::byte* from, std::byte* to, std::size_t bytes) {
+HWY_INLINE void copyPiece(const std::byte* from, std::byte* to, std::size_t bytes, const std::byte* prefetch) {
   std::size_t at = std::min(bytes, bytesToNextLine(to));
   if (at != 0) std::memcpy(to, from, at);
   for (; at + 2 * kLineBytes <= bytes; at += 2 * kLineBytes) {
+    if constexpr (kStream) {
+      __builtin_prefetch(prefetch + at);
+      __builtin_prefetch(prefetch + at + kLineBytes);
+    }
     copyLine<kStream>(from + at, to + at);
     copyLine<kStream>(from + at + kLineBytes, to + at + kLineBytes);
   }
@@ -60,12 +64,13 @@ void copyToTargets(const std::byte* source, std::span<std::byte* const> targets,
   constexpr std::size_t kPieceBytes = 16384;  // Stays in the nearest caches from the first target to the last.
   for (std::size_t at = 0; at < bytes; at += kPieceBytes) {
     const std::size_t piece = std::min(kPieceBytes, bytes - at);
-    for (std::byte* target : targets) {
-      if (store == Store::kStreaming) {
-        copyPiece<true>(source + at, target + at, piece);
-      } else {
-        copyPiece<false>(source + at, target + at, piece);
+    for (std::byte* const& target : targets) {
+      if (store == Store::kCached) {
+        copyPiece<false>(source + at, target + at, piece, nullptr);
+        continue;
       }
+      // Streaming leaves the read path idle, so the last copy fetches what follows: usually the next token.
+      copyPiece<true>(source + at, target + at, piece, source + at + (&target == &targets.back() ? piece : 0));
     }
   }
 }

@@ -7,6 +7,7 @@ namespace crossdock::exchange {
 namespace {
 
 constexpr std::size_t kAlignment = 16;
+constexpr std::size_t kMaxMessageBytes = std::size_t{4} << 30;
 
 }  // namespace
 
@@ -93,6 +94,7 @@ const Message* Channel::peek(std::uint64_t call) {
     if (frame.call != std::exchange(currentCall_, frame.call) || frame.call < call) pieces_.clear();
 
     if (frame.call == call && frame.last != 0 && pieces_.empty()) return &current_.emplace(Message{frame.type, piece});
+    if (pieces_.size() > kMaxMessageBytes) throw Error(ErrorCode::kProtocol, "it sent a message of over 4 GiB");
     if (frame.call == call) pieces_.insert(pieces_.end(), piece.begin(), piece.end());
     skipFrame();
     if (frame.call == call && frame.last != 0) return &current_.emplace(Message{frame.type, pieces_});

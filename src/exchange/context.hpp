@@ -8,6 +8,7 @@
 
 #include "base/workers.hpp"
 #include "crossdock/statistics.hpp"
+#include "device/store_tuner.hpp"
 #include "exchange/mesh.hpp"
 #include "exchange/summer.hpp"
 #include "plan/atlas.hpp"
@@ -71,6 +72,8 @@ struct Context {
   Quarantine quarantine;
   /// A bound that recent dispatches have stayed under.
   plan::Load expectedLoad;
+  device::StoreTuner outputStores;
+  device::StoreTuner stagingStores;
 
   // Kept between calls only to spare allocations.
   std::shared_ptr<const plan::Atlas> lastAtlas;

@@ -200,9 +200,12 @@ void Delivery::beginRows() {
   enter(Phase::kRows);
   if (!refusals_.empty()) return;
   placeOwnTokens();
-  std::size_t rows = 0;
-  for (const plan::RowRange range : route().inbound.extent.filled) rows += range.count;
-  scatter_->setStore(device::storeFor(rows * sizes_.row));
+  // What this rank writes, if the routing is even.
+  const plan::Inbound& inbound = route().inbound;
+  std::size_t rows = route().legs.front().slots.size();
+  if (route().shape.layout == Layout::kRank) rows = std::min(rows, x_.rows * paths().holderOf.size());
+  scatter_->setStore(
+      batch_.emplace(context().outputStores, std::max<std::size_t>(rows, inbound.extent.records) * sizes_.row).store());
 }
 
 bool Delivery::forward() {
@@ -245,23 +248,26 @@ bool Delivery::writeOwnSlice() {
   const std::size_t copies = route().shape.layout == Layout::kExpert ? topk : std::min(topk, paths().members.size());
   const std::size_t tokenBytes = copies * sizes_.row;
   const std::int64_t end = std::min<std::int64_t>(leg.tokens, written_[0] + context().sliceOf(tokenBytes));
-  context().workers.forEach(written_[0], end, tokenBytes, [&](int /*worker*/, std::int64_t first, std::int64_t last) {
+  const auto write = [&](int /*worker*/, std::int64_t first, std::int64_t last) {
     Scatter::Scratch scratch(topk);
     for (std::int64_t token = first; token < last; ++token) {
       scatter_->write(ownToken(static_cast<std::int32_t>(token)), {leg.slots.data() + token * topk, topk}, scratch);
     }
     device::fenceStores();
-  });
+  };
+  batch_->time([&] { context().workers.forEach(written_[0], end, tokenBytes, write); });
+  if (end == leg.tokens) batch_->finish();
   written_[0] = static_cast<std::int32_t>(end);
   return true;
 }
 
 void Delivery::conclude() {
-  const std::vector<int> lateWriters = done_.unheard();
   if (!refusals_.empty()) {
     abandon();
     return finish(refusals_.toError());
   }
+  std::vector<int> lateWriters = done_.unheard();
+  std::erase_if(lateWriters, [this](int rank) { return context().mesh->neighbour(rank)->isHarmless(); });
   if (!lateWriters.empty()) {
     Output safe = output_->movedAway(context().heap(), route().inbound.extent);
     abandon();

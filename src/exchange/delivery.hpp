@@ -64,6 +64,7 @@ class Delivery : public Operation {
   Route route_;
   const std::int32_t* ids_ = nullptr;
   std::optional<Scatter> scatter_;
+  std::optional<device::TunedBatch> batch_;
   std::vector<std::size_t> shipped_;   // Per gateway.
   std::vector<std::int32_t> written_;  // Per leg.
   Roll nodeGrants_{MessageType::kGrant};

@@ -52,12 +52,12 @@ void Dispatch::prepare() {
   outbound_.emplace(expertIds_, *tables.atlas, paths());
   tables.shipments = std::move(outbound_->shipments);
   for (const int source : paths().held.front()) {
-    cursors_.emplace_back(*tables.atlas, options_.layout, paths().reach(tables.legs.size()), tables.legs.empty());
+    cursors_.emplace_back(*tables.atlas, options_.layout, paths().reach(tables.legs.size()));
     tables.legs.push_back({.source = source});
   }
   plan::Leg& own = tables.legs.front();
   own.tokens = static_cast<std::int32_t>(x_.rows);
-  own.slots.resize(outbound_->ids.size());
+  own.slots = std::move(outbound_->slots);
   takeOn(Route(tables_), outbound_->ids.data());
   if (cargo_.weights) {
     own.weights.resize(own.slots.size());
@@ -162,12 +162,18 @@ void Dispatch::readShares(int member, const Grant& grant) {
 }
 
 void Dispatch::placeOwnTokens() {
-  cursors_.front().place(outbound_->ids, tables_->topk, tables_->legs.front().slots.data());
+  cursors_.front().shift(*outbound_, paths(), tables_->legs.front().slots);
+  for (std::size_t leg = 1; leg < cursors_.size(); ++leg) {
+    if (tables_->legs[leg].tokens > 0 || cursors_[leg].exhausted()) continue;
+    base::blaming(tables_->legs[leg].source,
+                  [] { throw Error(ErrorCode::kProtocol, "it announced rows and no tokens"); });
+  }
 }
 
 void Dispatch::placeForwarded(std::size_t index, std::int32_t position, const TokenView& token) {
   plan::Leg& leg = tables_->legs[index];
   const std::size_t topk = tables_->topk;
+  if (token.index < position) throw Error(ErrorCode::kProtocol, "it sent an impossible token index");
   cursors_[index].place({reinterpret_cast<const std::int32_t*>(token.ids), topk}, tables_->topk,
                         &leg.slots[position * topk]);
   if (cargo_.weights) base::copyBytes(&leg.weights[position * topk], token.weights, sizes_.weights);

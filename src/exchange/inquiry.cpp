@@ -47,7 +47,7 @@ Inquiry::Findings Inquiry::findings(const std::vector<int>& awaited, std::uint64
     if (!std::binary_search(awaited.begin(), awaited.end(), rank)) continue;
     const Status& status = watch_[rank].status;
     if (answered(rank)) {
-      (status.inCall || status.call > call ? findings.busy : findings.late).push_back(rank);
+      (status.busy || status.call > call ? findings.busy : findings.late).push_back(rank);
     } else {
       (vouchedFor(rank) ? findings.unreachable : findings.silent).push_back(rank);
     }

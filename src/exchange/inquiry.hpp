@@ -13,7 +13,7 @@ class Inquiry {
  public:
   struct Findings {
     std::vector<int> late;  ///< They answer, and have not entered the call.
-    std::vector<int> busy;  ///< They answer from within a call, so the cause probably lies with another rank.
+    std::vector<int> busy;  ///< They answer, and are held up themselves, so the cause probably lies with another rank.
     std::vector<int> silent;
     std::vector<int> unreachable;  ///< Silent to this rank, but not to others.
   };

@@ -38,8 +38,13 @@ class Post {
   /// Stops waiting for what was sent to a peer that is lost.
   void forget(int peer);
 
+  /// As in Channel. A peer that has once sent garbage is silent from then on, so that the others can still be heard.
   [[nodiscard]] const Message* peek(int peer, std::uint64_t call) {
-    return base::blaming(peer, [&] { return peers_[peer].channel.peek(call); });
+    Peer& state = peers_[peer];
+    if (std::exchange(state.garbled, true)) return nullptr;
+    const Message* message = base::blaming(peer, [&] { return state.channel.peek(call); });
+    state.garbled = false;
+    return message;
   }
   /// Nothing if another type comes first.
   [[nodiscard]] const Message* peek(int peer, std::uint64_t call, MessageType type) {
@@ -55,6 +60,7 @@ class Post {
     explicit Peer(base::Pipe& pipe) : channel(pipe) {}
     Channel channel;
     bool listed = false;
+    bool garbled = false;
   };
   void track(int peer);
 

@@ -94,12 +94,12 @@ void decode(Decoder& in, Exposure& exposure) {
 }
 
 void encode(Encoder& out, const Status& status) {
-  out.put(status.call).put<std::uint8_t>(status.inCall ? 1 : 0).put(status.phase);
+  out.put(status.call).put<std::uint8_t>(status.busy ? 1 : 0).put(status.phase);
 }
 
 void decode(Decoder& in, Status& status) {
   status.call = in.get<std::uint64_t>();
-  status.inCall = in.get<std::uint8_t>() != 0;
+  status.busy = in.get<std::uint8_t>() != 0;
   status.phase = getEnum(in, Phase::kFlush);
 }
 

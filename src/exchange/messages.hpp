@@ -113,7 +113,7 @@ struct Exposure {
 
 struct Status {
   std::uint64_t call = 0;  ///< The one that it is in, or else the next.
-  bool inCall = false;
+  bool busy = false;       ///< It is in a call, or has just lost a timeout to a rank that it masked.
   Phase phase = Phase::kHeaders;
 };
 

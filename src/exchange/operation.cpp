@@ -50,6 +50,8 @@ bool Operation::step() {
   if (!headers_.complete() && !waitingSince_) waitingSince_ = base::Clock::now();
   if (!header_.fault && faults_.empty() && dissenters_.empty()) return advance() || moved;
   if (headers_.complete()) {
+    // A rank that has masked the one at fault sees no error, and goes on to write.
+    if (isMasked()) abandon();
     finish(faults_.empty() ? describeMismatch(header_.signature, dissenters_, context_->topology.ranks())
                            : faults_.toError());
   }

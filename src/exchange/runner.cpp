@@ -93,20 +93,16 @@ void Runner::pause(Operation& operation) {
 
 void Runner::look(const Operation* operation) {
   lookedAt_ = now_;
-  watch_.look({number_, operation != nullptr, operation != nullptr ? operation->phase() : Phase::kHeaders});
+  const bool catchingUp = supervisor_.lastMaskingAt() > now_ - base::fromSeconds(timeoutSeconds_);
+  watch_.look(
+      {number_, operation != nullptr || catchingUp, operation != nullptr ? operation->phase() : Phase::kHeaders});
   context_->quarantine.sweep(*context_->mesh);
 }
 
 Error Runner::abort(Operation& operation, const Error& cause) {
-  const int self = context_->rank;
-  if (cause.reporter() >= 0) {
-    leave(Notice::kBroken, cause);
-  } else {
-    leave(Notice::kBroken, Error(cause.code(),
-                                 fmt::format("rank {}, {} (call {}), phase {}: {}", self, nameOf(operation.kind()),
-                                             number_, nameOf(operation.phase()), cause.what()),
-                                 cause.ranks().empty() ? std::vector{self} : cause.ranks(), self));
-  }
+  const std::string during =
+      fmt::format("{} (call {}), phase {}", nameOf(operation.kind()), number_, nameOf(operation.phase()));
+  leave(Notice::kBroken, cause.reporter() >= 0 ? cause : foundHere(cause, during));
   if (std::exchange(begun_, false)) operation.abandon();
   // The caller may exit as soon as it has the error, and others should still learn the cause.
   const auto sent = [&] {
@@ -126,6 +122,14 @@ void Runner::leave(Notice::Kind kind, const Error& cause) {
   watch_.notifyAll({kind, number_, cause});
 }
 
+Error Runner::foundHere(const Error& cause, std::string_view during) const {
+  const int self = context_->rank;
+  // Even a shortage of memory breaks the exchange if it comes too late for the ranks to fail together.
+  return {cause.breaksExchange() ? cause.code() : ErrorCode::kSystem,
+          fmt::format("rank {}, {}: {}", self, during, cause.what()),
+          cause.ranks().empty() ? std::vector{self} : cause.ranks(), self};
+}
+
 Error Runner::asSeenHere(const Error& cause) const {
   if (cause.reporter() == context_->rank) return cause;
   return {cause.code(), fmt::format("rank {} stops on a report from {}", context_->rank, cause.what()), cause.ranks(),
@@ -141,8 +145,7 @@ void Runner::tick() {
     look(nullptr);
     mesh.flush();
   } catch (const Error& error) {
-    leave(Notice::kBroken, Error(error.code(), fmt::format("rank {}, between calls: {}", context_->rank, error.what()),
-                                 error.ranks(), context_->rank));
+    leave(Notice::kBroken, foundHere(error, "between calls"));
   }
   account(false);
 }

@@ -52,6 +52,7 @@ class Runner {
   bool step(Operation& operation, bool mustLook);
   void pause(Operation& operation);
   void look(const Operation* operation);
+  [[nodiscard]] Error foundHere(const Error& cause, std::string_view during) const;
   [[nodiscard]] Error asSeenHere(const Error& cause) const;
   void account(bool completed);
 

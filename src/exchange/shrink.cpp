@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/text.hpp"
+#include "node/machine.hpp"
 
 namespace crossdock::exchange {
 namespace {
@@ -14,6 +15,23 @@ using base::Clock;
 using base::listRanks;
 
 bool contains(const std::vector<int>& ranks, int rank) { return std::binary_search(ranks.begin(), ranks.end(), rank); }
+
+struct Waiter {
+  /// Runner::tickUntil, unless the caller interrupts.
+  template <typename Done>
+  bool until(Runner& runner, Clock::duration patience, const Done& done) const {
+    const Clock::time_point deadline = Clock::now() + patience;
+    while (!runner.tickUntil(done, std::min(deadline, Clock::now() + Runner::kTick))) {
+      if (Clock::now() >= deadline) return false;
+      if (!interrupted || !interrupted()) continue;
+      const int self = runner.context().rank;
+      throw Error(ErrorCode::kInterrupted, fmt::format("rank {}, shrink: it was interrupted", self), {self}, self);
+    }
+    return true;
+  }
+
+  std::function<bool()> interrupted;
+};
 
 /// Whether this rank or any other has seen `rank` go.
 bool isKnownGone(Watch& watch, int rank) {
@@ -37,12 +55,12 @@ class Election {
     std::iota(view_.begin(), view_.end(), 0);
   }
 
-  std::vector<int> run(Clock::duration patience) {
+  std::vector<int> run(const Waiter& waiter, Clock::duration patience) {
     // First for ranks to call shrink at all, and then for their views to settle.
-    if (!runner_.tickUntil([this] { return advance(); }, Clock::now() + patience)) {
+    if (!waiter.until(runner_, patience, [this] { return advance(); })) {
       drop([this](int rank) { return !watch_[rank].view; });
     }
-    while (!runner_.tickUntil([this] { return advance(); }, Clock::now() + patience)) {
+    while (!waiter.until(runner_, patience, [this] { return advance(); })) {
       drop([this](int rank) { return watch_[rank].view != view_; });
     }
     return view_;
@@ -89,43 +107,84 @@ class Election {
   std::vector<int> announced_;
 };
 
-void gather(Runner& runner, const std::vector<int>& members, std::uint64_t key, std::string_view mine, char* all,
-            Clock::duration patience) {
-  Watch& watch = runner.watch();
-  base::Encoder out;
-  out.put(key).putText(mine);
-  for (const int rank : members) runner.context().mesh->watch().send(rank, MessageType::kParcel, 0, out.bytes());
+/// An all-gather among the survivors. An attempt to shrink may fail and be repeated, leaving parcels behind, so each
+/// attempt starts by agreeing on fresh keys.
+class Gatherer {
+ public:
+  Gatherer(const Waiter& waiter, std::vector<int> members)
+      : waiter_(waiter), members_(std::move(members)), key_(keyOf(members_)) {}
 
-  std::vector<int> missing = members;
-  std::vector<int> gone;
-  const auto settled = [&] {
-    // What was gone at the last look has had its last parcel read by now.
-    std::erase_if(missing, [&](int rank) { return watch[rank].parcels.contains(key); });
-    std::erase_if(gone, [&](int rank) { return !contains(missing, rank); });
-    if (missing.empty() || !gone.empty()) return true;
-    watch.checkLifelines(missing);
-    std::copy_if(missing.begin(), missing.end(), std::back_inserter(gone),
-                 [&](int rank) { return watch[rank].isGone(); });
-    return false;
-  };
-  runner.tickUntil(settled, Clock::now() + patience);
-  if (!missing.empty()) {
+  /// Each rank sends a random number, with the last that it has from the receiver. Only a live attempt can echo it.
+  void meet(Runner& runner, Clock::duration patience) {
+    using Hello = std::array<std::uint64_t, 2>;
+    const std::uint64_t mine = node::randomWord();
+    std::vector<std::uint64_t> theirs(members_.size());
+    for (const int rank : members_) send(runner, rank, base::Encoder().put(Hello{mine, 0}).text());
+    await(runner, patience, [&](int rank, const std::string& parcel) {
+      const auto hello = base::Decoder(parcel).get<Hello>();
+      std::uint64_t& known = theirs[std::find(members_.begin(), members_.end(), rank) - members_.begin()];
+      if (std::exchange(known, hello[0]) != hello[0])
+        send(runner, rank, base::Encoder().put(Hello{mine, known}).text());
+      return hello[1] == mine;
+    });
+    key_ = keyOf(theirs);
+  }
+
+  void gather(Runner& runner, Clock::duration patience, std::string_view mine, char* all) {
+    for (const int rank : members_) send(runner, rank, mine);
+    await(runner, patience, [&](int rank, const std::string& parcel) {
+      if (parcel.size() != mine.size())
+        throw Error(ErrorCode::kProtocol, "its part of an all-gather has the wrong size");
+      const std::size_t index = std::find(members_.begin(), members_.end(), rank) - members_.begin();
+      std::copy(parcel.begin(), parcel.end(), all + index * mine.size());
+      return true;
+    });
+    ++key_;
+  }
+
+ private:
+  template <typename List>
+  static std::uint64_t keyOf(const List& list) {
+    return std::hash<std::string>()(base::Encoder().putList(list).text());
+  }
+
+  void send(Runner& runner, int rank, std::string_view bytes) const {
+    runner.context().mesh->watch().send(rank, MessageType::kParcel, 0,
+                                        base::Encoder().put(key_).putText(bytes).bytes());
+  }
+
+  /// Passes parcels to `take` until it has accepted one from every member.
+  template <typename Take>
+  void await(Runner& runner, Clock::duration patience, const Take& take) const {
+    Watch& watch = runner.watch();
+    std::vector<int> missing = members_;
+    std::vector<int> gone;
+    waiter_.until(runner, patience, [&] {
+      std::erase_if(missing, [&](int rank) {
+        const auto parcel = watch[rank].parcels.extract(key_);
+        return parcel && base::blaming(rank, [&] { return take(rank, parcel.mapped()); });
+      });
+      // What was gone at the last look has had its last parcel read by now.
+      std::erase_if(gone, [&](int rank) { return !contains(missing, rank); });
+      if (missing.empty() || !gone.empty()) return true;
+      watch.checkLifelines(missing);
+      std::copy_if(missing.begin(), missing.end(), std::back_inserter(gone),
+                   [&](int rank) { return watch[rank].isGone(); });
+      return false;
+    });
+    if (missing.empty()) return;
     const int self = runner.context().rank;
+    const std::vector<int>& culprits = gone.empty() ? missing : gone;
     throw Error(gone.empty() ? ErrorCode::kTimeout : ErrorCode::kRankGone,
                 fmt::format("rank {}, shrink: {} {}; call it again on every survivor, with the same survivors", self,
-                            listRanks(gone.empty() ? missing : gone),
-                            gone.empty() ? "did not join in time" : "cannot join, being gone"),
-                gone.empty() ? missing : gone, self);
+                            listRanks(culprits), gone.empty() ? "did not join in time" : "cannot join, being gone"),
+                culprits, self);
   }
-  for (const int rank : members) {
-    const std::string parcel = std::move(watch[rank].parcels.extract(key).mapped());
-    if (parcel.size() != mine.size()) {
-      throw Error(ErrorCode::kProtocol,
-                  fmt::format("rank {} is at another step of shrink(); call it again on every survivor", rank), {rank});
-    }
-    all = std::copy(parcel.begin(), parcel.end(), all);
-  }
-}
+
+  const Waiter& waiter_;
+  std::vector<int> members_;
+  std::uint64_t key_;  // At first of the membership, so that ranks which disagree about it never mix.
+};
 
 std::vector<int> checkListed(std::vector<int> listed, int self, int ranks) {
   std::sort(listed.begin(), listed.end());
@@ -161,6 +220,7 @@ Shrunk shrink(Engine& old, const std::optional<std::vector<int>>& listed) {
   Settings settings = old.settings();
   std::vector<int> survivors = listed ? checkListed(*listed, self, ranks) : std::vector<int>();
 
+  const Waiter waiter{settings.interrupted};
   // Survivors learn of a fault up to an inquiry apart.
   const Clock::duration patience = base::fromSeconds(settings.timeoutSeconds + 1);
   const Error cause(ErrorCode::kInterrupted,
@@ -168,17 +228,16 @@ Shrunk shrink(Engine& old, const std::optional<std::vector<int>>& listed) {
                     {self}, self);
   old.seize(cause, [&](Runner& runner) {
     runner.leave(Notice::kBroken, cause);
-    if (!listed) survivors = Election(runner).run(patience);
+    if (!listed) survivors = Election(runner).run(waiter, patience);
   });
   if (!listed) requireMajority(survivors, self, ranks);
 
-  // Parcels are keyed by membership and step, so ranks that disagree about the survivors never mix.
-  const std::uint64_t firstKey = std::hash<std::string>()(base::Encoder().putList(survivors).text());
-  std::uint64_t key = firstKey;
+  Gatherer gatherer(waiter, survivors);
+  old.seize(cause, [&](Runner& runner) { gatherer.meet(runner, patience); });
   const auto allGather = [&](const void* mine, std::size_t bytes, void* all) {
-    const Clock::duration limit = key == firstKey ? patience : base::fromSeconds(settings.setUpSeconds());
     old.seize(cause, [&](Runner& runner) {
-      gather(runner, survivors, key++, {static_cast<const char*>(mine), bytes}, static_cast<char*>(all), limit);
+      gatherer.gather(runner, base::fromSeconds(settings.setUpSeconds()), {static_cast<const char*>(mine), bytes},
+                      static_cast<char*>(all));
     });
   };
   const auto rank = static_cast<int>(std::find(survivors.begin(), survivors.end(), self) - survivors.begin());

@@ -22,7 +22,7 @@ Staging::Staging(Context& context, const plan::RouteTables& route, const Recipe&
                      static_cast<std::int64_t>(recipe.cols), filled);
   std::size_t rows = 0;
   for (const plan::RowRange range : filled) rows += range.count;
-  store_ = device::storeFor(rows * recipe.rowBytes);
+  batch_.emplace(context.stagingStores, rows * recipe.rowBytes);
   std::reverse(remaining_.begin(), remaining_.end());
 }
 
@@ -31,17 +31,17 @@ bool Staging::advance(const float* weights) {
   for (std::int64_t budget = context_.sliceOf(recordBytes); budget > 0 && !remaining_.empty();) {
     plan::RowRange& range = remaining_.back();
     const std::int64_t count = std::min(budget, range.count);
-    context_.workers.forEach(range.first, range.first + count, recordBytes,
-                             [&](int worker, std::int64_t first, std::int64_t last) {
-                               const device::IeeeMode mode;
-                               for (std::int64_t record = first; record < last; ++record)
-                                 stage(record, weights, context_.summers[worker]);
-                               device::fenceStores();
-                             });
+    const auto write = [&](int worker, std::int64_t first, std::int64_t last) {
+      const device::IeeeMode mode;
+      for (std::int64_t record = first; record < last; ++record) stage(record, weights, context_.summers[worker]);
+      device::fenceStores();
+    };
+    batch_->time([&] { context_.workers.forEach(range.first, range.first + count, recordBytes, write); });
     budget -= count;
     range = {range.first + count, range.count - count};
     if (range.count == 0) remaining_.pop_back();
   }
+  if (remaining_.empty()) batch_->finish();
   return remaining_.empty();
 }
 
@@ -49,12 +49,13 @@ void Staging::stage(std::int64_t record, const float* weights, Summer& summer) c
   const std::int32_t* rows = &route_.records.slotRows[record * recipe_.topk];
   const auto place = [&](std::int64_t row) { return lease_->data() + row * recipe_.rowBytes; };
   if (presums_)
-    return summer.presum(rows, weights != nullptr ? weights + record * recipe_.topk : nullptr, place(record), store_);
+    return summer.presum(rows, weights != nullptr ? weights + record * recipe_.topk : nullptr, place(record),
+                         batch_->store());
 
   const Readable& own = recipe_.members.front();
   const auto copy = [&](std::int64_t row) {
     std::byte* const target = place(row);
-    device::copyRow(own.rows + row * own.stride, {&target, 1}, recipe_.rowBytes, store_);
+    device::copyRow(own.rows + row * own.stride, {&target, 1}, recipe_.rowBytes, batch_->store());
   };
   if (route_.shape.layout == Layout::kRank) return copy(record);
   for (const std::int32_t row : std::span(rows, recipe_.topk)) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "exchange/context.hpp"
@@ -27,7 +28,7 @@ class Staging {
   const Recipe& recipe_;
   const bool presums_;
   std::shared_ptr<node::Lease> lease_;
-  device::Store store_;
+  std::optional<device::TunedBatch> batch_;
   std::vector<plan::RowRange> remaining_;  // Records, last range first.
 };
 

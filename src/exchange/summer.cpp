@@ -14,7 +14,7 @@ using plan::Slot;
 void Summer::prepare(const Recipe& recipe) {
   recipe_ = &recipe;
   slotTerms_.resize(recipe.topk);
-  groups_.resize(recipe.topk);
+  groups_.resize(2 * recipe.topk);
   if (!recipe.reduction.perRank) return;
   // A sum for each of a token's ranks, and one for each node that has several.
   const auto rows = 2 * std::min<std::int64_t>(static_cast<std::int64_t>(recipe.topk), recipe.topology->ranks());

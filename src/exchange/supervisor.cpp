@@ -177,6 +177,7 @@ void Supervisor::blame(const Operation& operation, ErrorCode code, std::vector<i
   if (!operation.isMasked() || culprits.empty()) throw Error(cause);
 
   if (!firstMasking_) firstMasking_ = cause;
+  lastMaskingAt_ = base::Clock::now();
   for (const int rank : culprits) {
     watch_.notify(rank, {Notice::kCutOff, operation.number(), cause});
     context_.mesh->calls().forget(rank);

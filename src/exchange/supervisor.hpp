@@ -30,6 +30,7 @@ class Supervisor {
   void heedNotices(const Operation& operation) const;
   /// For a call whose last step got nowhere.
   void review(const Operation& operation, Time now, base::Clock::duration timeout);
+  [[nodiscard]] Time lastMaskingAt() const { return lastMaskingAt_; }
 
  private:
   bool reviewDepartures(const Operation& operation, Time now);
@@ -48,6 +49,7 @@ class Supervisor {
   std::optional<Inquiry> inquiry_;
   bool inquiryIsEarly_ = false;  // Opened by a failed write, not by the deadline.
   std::optional<Error> firstMasking_;
+  Time lastMaskingAt_ = Time::min();
 };
 
 }  // namespace crossdock::exchange

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace crossdock::exchange {
 
@@ -13,8 +14,11 @@ void Watch::look(const Status& status) {
     const node::Neighbour* neighbour = mesh_.neighbour(rank);
     const auto farewell = alarmed && neighbour != nullptr ? neighbour->farewell() : std::nullopt;
     while (const Message* message = mesh_.watch().peek(rank, 0)) {
-      base::blaming(rank, [&] { receive(rank, *message, status); });
+      // Popped first, so that a bad message is refused only once.
+      const MessageType type = message->type;
+      const std::vector bytes(message->bytes.begin(), message->bytes.end());
       mesh_.watch().pop(rank);
+      base::blaming(rank, [&] { receive(rank, {type, bytes}, status); });
     }
     if (farewell && !peers_[rank].notice) {
       const Error cause(ErrorCode::kRankGone, fmt::format("rank {0}: rank {0} has left the exchange", rank), {rank},
@@ -88,8 +92,18 @@ void Watch::checkLifelines(std::span<const int> ranks) {
 }
 
 void Watch::ping(int rank) {
-  if (!peers_[rank].isGone() && !std::exchange(peers_[rank].pinged_, true))
+  Peer& peer = peers_[rank];
+  if (peer.isGone()) return;
+  const Time now = base::Clock::now();
+  if (!std::exchange(peer.pinged_, true)) {
+    peer.pingedAt_ = now;
+    peer.nudges_ = 0;
     mesh_.watch().send(rank, MessageType::kPing, 0);
+  } else if (mesh_.neighbour(rank) == nullptr && peer.nudges_ < net::Network::kMostNudges &&
+             base::toSeconds(now - peer.pingedAt_) >= 0.15 * std::pow(1.6, peer.nudges_)) {
+    ++peer.nudges_;
+    mesh_.network()->nudge(rank);
+  }
 }
 
 void Watch::ask(int witness, int suspect) {

@@ -36,6 +36,8 @@ class Watch {
    private:
     friend class Watch;
     bool pinged_ = false;  // One ping at a time, so that a frozen peer's ring keeps room for a notice.
+    Time pingedAt_;
+    int nudges_ = 0;
     std::vector<int> askers_;
   };
 
@@ -50,6 +52,7 @@ class Watch {
   /// Checks whether the node's ranks among `ranks` have exited, at a system call each.
   void checkLifelines(std::span<const int> ranks);
 
+  /// If its last ping is unanswered, it gets a nudge instead, ever more rarely, in case it has died since.
   void ping(int rank);
   /// Asks `witness` to ping `suspect` and say if it answers.
   void ask(int witness, int suspect);

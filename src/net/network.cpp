@@ -40,6 +40,7 @@ Network::Network(std::shared_ptr<Fabric> fabric, const LinkRequest& request, con
     if (topology.nodeOf(peer) == topology.nodeOf(request.rank)) continue;
     std::size_t here = offsetOfPeer(topology, request.rank, peer);
     std::size_t there = offsetOfPeer(topology, peer, request.rank);
+    maxWrites += kMostNudges;
     for (const base::Lane lane : {base::Lane::kWatch, base::Lane::kCalls}) {
       const RingShape shape = lane == base::Lane::kWatch ? kWatchRing : callRing(topology, request.rank, peer);
       pipes_[peer][static_cast<std::size_t>(lane)] = std::make_unique<RingPipe>(port_, peer, lane, shape, here, there);

@@ -21,6 +21,8 @@ class Network {
   /// Between other ranks, which exchange only headers unless a call is masked.
   static constexpr RingShape kHeaderRing{4, std::size_t{16} << 10};
   static constexpr RingShape kWatchRing{4, std::size_t{1} << 10};
+  /// A frozen peer reads no completions, so its queue must have room for every nudge.
+  static constexpr int kMostNudges = 16;
 
   Network(std::shared_ptr<Fabric> fabric, const LinkRequest& request, const std::string& provider,
           const plan::Topology& topology);
@@ -31,6 +33,9 @@ class Network {
   void connect(std::vector<std::string> addresses);
 
   [[nodiscard]] base::Pipe& pipe(int peer, base::Lane lane) { return *pipes_[peer][static_cast<std::size_t>(lane)]; }
+
+  /// As RingPipe::nudge. At most kMostNudges times until the peer is heard from.
+  void nudge(int peer) { pipes_[peer][static_cast<std::size_t>(base::Lane::kWatch)]->nudge(); }
 
   /// Moves every pipe along. True if one of the calls' lane moved. Throws if the link as a whole has failed.
   bool poll();

@@ -68,6 +68,11 @@ void RingPipe::onSent(const Signal& tag) {
   if (creditsDue()) owe();
 }
 
+void RingPipe::nudge() {
+  nudging_ = true;
+  owe();
+}
+
 bool RingPipe::settle() {
   constexpr std::size_t kCreditBytes = 8;  // EFA wants real bytes behind an immediate.
   bool settled = postSlots();
@@ -97,6 +102,7 @@ bool RingPipe::post(std::size_t from, std::size_t to, std::size_t bytes, bool ha
                     .tag = Signal{peer_, lane_, hasSlot, slot, 0}.pack()};
   if (abandoned_ || !port_.link->post(write)) return false;
   unreported_ = 0;
+  nudging_ = false;
   port_.bytesSent += bytes;
   return true;
 }

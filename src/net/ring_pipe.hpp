@@ -70,6 +70,8 @@ class RingPipe final : public base::Pipe {
   void onSent(const Signal& tag);
   /// Posts what the link has so far refused, and any credits that are due. False if something is still owed.
   bool settle();
+  /// Writes to the peer without using a slot, even if its ring is full: only a write can show that it has died.
+  void nudge();
   /// Stops posting, for good.
   void abandon() { abandoned_ = true; }
 
@@ -79,7 +81,7 @@ class RingPipe final : public base::Pipe {
   [[nodiscard]] std::size_t incomingAt(std::uint32_t slot) const { return slot * shape_.slotBytes; }
   [[nodiscard]] std::size_t outgoingAt(std::uint32_t slot) const { return (shape_.slots + slot) * shape_.slotBytes; }
   [[nodiscard]] std::byte* local(std::size_t offset) const { return port_.region.data() + localOffset_ + offset; }
-  [[nodiscard]] bool creditsDue() const { return unreported_ >= shape_.slots / 2 && !creditInFlight_; }
+  [[nodiscard]] bool creditsDue() const { return (unreported_ >= shape_.slots / 2 || nudging_) && !creditInFlight_; }
   bool post(std::size_t from, std::size_t to, std::size_t bytes, bool hasSlot, std::uint32_t slot);
   bool postSlots();
   void owe();
@@ -100,6 +102,7 @@ class RingPipe final : public base::Pipe {
   std::uint32_t arrived_ = 0;  // A bit per incoming slot.
   std::uint32_t unreported_ = 0;
   bool creditInFlight_ = false;
+  bool nudging_ = false;
 
   bool owing_ = false;
   bool abandoned_ = false;

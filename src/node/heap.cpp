@@ -31,7 +31,8 @@ void forEachPages(std::uint64_t offset, std::span<const Range> ranges, const Vis
 Lease::~Lease() {
   if (heap_->birthplace_.forked()) return;
   const std::lock_guard lock(heap_->mutex_);
-  heap_->used_.remove(used_);
+  heap_->needed_.remove(used_);
+  heap_->leased_ -= used_.size();
   heap_->free_.add({used_.begin, reservedEnd_});
   if (quarantined_) heap_->quarantined_ -= used_.size();
   if (heap_->retired_) heap_->trimLocked();
@@ -40,7 +41,8 @@ Lease::~Lease() {
 void Lease::truncate(std::size_t bytes) {
   const std::uint64_t end = std::min(used_.end, used_.begin + pageCeiling(std::max<std::size_t>(bytes, 1)));
   const std::lock_guard lock(heap_->mutex_);
-  heap_->used_.remove({end, used_.end});
+  heap_->needed_.remove({end, used_.end});
+  heap_->leased_ -= used_.end - end;
   heap_->free_.add({end, reservedEnd_});
   used_.end = reservedEnd_ = end;
 }
@@ -65,13 +67,14 @@ std::shared_ptr<Lease> Heap::lease(std::size_t bytes, std::span<const Range> bac
   const std::uint64_t size = pageCeiling(std::max<std::size_t>(bytes, 1));
   const std::lock_guard lock(mutex_);
   const Range room = findRoom(size);
-  back(room.begin, backed);
-  // Outputs vary a little from call to call. Unbacked headroom lets the next one fit the same warm pages.
   const Range used{room.begin, room.begin + size};
+  back(used, backed);
+  // Outputs vary a little from call to call. Unbacked headroom lets the next one fit the same warm pages.
   const std::uint64_t reservedEnd = std::min(room.end, used.end + pageFloor(size / 8));
   auto lease = std::make_shared<Lease>(shared_from_this(), segments_.resolve(used.begin, size), used, reservedEnd);
   free_.remove({used.begin, reservedEnd});
-  used_.add(used);
+  forEachPages(used.begin, backed, [this](Range pages) { needed_.add(pages); });
+  leased_ += size;
   return lease;
 }
 
@@ -92,12 +95,12 @@ Range Heap::findRoom(std::uint64_t bytes) {
               fmt::format("the heap has no addresses left for {} bytes; lower the capacity or the batch", bytes));
 }
 
-void Heap::back(std::uint64_t offset, std::span<const Range> backed) {
+void Heap::back(Range lease, std::span<const Range> backed) {
   std::vector<Range> cold;
   const auto findCold = [&] {
     cold.clear();
     std::uint64_t bytes = 0;
-    forEachPages(offset, backed, [&](Range pages) {
+    forEachPages(lease.begin, backed, [&](Range pages) {
       committed_.forEachGap(pages, [&](Range gap) {
         cold.push_back(gap);
         bytes += gap.size();
@@ -105,20 +108,48 @@ void Heap::back(std::uint64_t offset, std::span<const Range> backed) {
     });
     return bytes;
   };
-  if (committed_.total() + findCold() > limit_) {
+  std::uint64_t needed = findCold();
+  if (needed == 0) return;
+  if (committed_.total() + needed > limit_) {
     trimLocked();
-    if (const std::uint64_t needed = findCold(); committed_.total() + needed > limit_) {
-      throw Error(ErrorCode::kOutOfMemory,
-                  fmt::format("the heap needs {} bytes, but {} of its limit of {} are free; drop tensors that are done "
-                              "with, use a smaller batch, or raise CROSSDOCK_HEAP_LIMIT",
-                              needed, limit_ - committed_.total(), limit_));
-    }
+    needed = findCold();
   }
+  if (committed_.total() + needed > limit_) {
+    throw Error(ErrorCode::kOutOfMemory,
+                fmt::format("the heap needs {} bytes, but {} of its limit of {} are free; drop tensors that are done "
+                            "with, use a smaller batch, or raise CROSSDOCK_HEAP_LIMIT",
+                            needed, limit_ - committed_.total(), limit_));
+  }
+
+  // Huge pages are faster to commit and to write, but overhang their range, which must not eat up sparse tails.
+  forEachPages(lease.begin, backed, [&](Range pages) {
+    const std::uint64_t worthwhile = pages.end == lease.end ? base::kHugePageBytes / 4 : 4 * base::kHugePageBytes;
+    if (pages.size() >= worthwhile && committed_.total() + needed + 2 * base::kHugePageBytes <= limit_)
+      backWithHugePages(pages);
+  });
+  findCold();
   for (const Range range : cold) {
     segments_.file().commit(range);
     committed_.add(range);
   }
   peakCommitted_ = std::max<std::size_t>(peakCommitted_, committed_.total());
+}
+
+void Heap::backWithHugePages(Range pages) {
+  for (std::uint64_t at = pages.begin - pages.begin % base::kHugePageBytes; at < pages.end;
+       at += base::kHugePageBytes) {
+    const Range huge{at, at + base::kHugePageBytes};
+    std::optional<Range> seed;
+    committed_.forEachGap({std::max(huge.begin, pages.begin), std::min(huge.end, pages.end)}, [&](Range gap) {
+      seed = Range{gap.begin, gap.begin + base::pageBytes()};
+    });
+    if (!seed) continue;
+    segments_.file().commit(*seed);
+    committed_.add(*seed);
+    if (!base::collapseToHugePage(segments_.resolve(huge.begin, huge.size()))) return;
+    segments_.file().commit(huge);  // Nothing to do, unless this machine's huge pages are of another size.
+    committed_.add(huge);
+  }
 }
 
 std::optional<std::uint64_t> Heap::locate(const void* address, std::size_t bytes) const {
@@ -141,7 +172,7 @@ std::size_t Heap::trimLocked() {
   for (int segment = 0; segment < Segments::kCount; ++segment) {
     if (!segments_.isMapped(segment)) continue;
     // Not only what is known to be committed: a caller may have touched a sparse tail.
-    used_.forEachGap(Segments::rangeOf(segment), [&](Range idle) {
+    needed_.forEachGap(Segments::rangeOf(segment), [&](Range idle) {
       segments_.file().decommit(idle);
       committed_.remove(idle);
     });
@@ -160,7 +191,7 @@ HeapUsage Heap::usage() const {
   return {.limit = limit_,
           .committed = committed_.total(),
           .peakCommitted = peakCommitted_,
-          .leased = used_.total(),
+          .leased = leased_,
           .quarantined = quarantined_};
 }
 

@@ -67,7 +67,8 @@ class Heap : public std::enable_shared_from_this<Heap> {
   friend class Lease;
 
   [[nodiscard]] Range findRoom(std::uint64_t bytes);
-  void back(std::uint64_t offset, std::span<const Range> backed);
+  void back(Range lease, std::span<const Range> backed);
+  void backWithHugePages(Range pages);
   std::size_t trimLocked();
 
   const std::size_t limit_;
@@ -77,9 +78,10 @@ class Heap : public std::enable_shared_from_this<Heap> {
   mutable std::mutex mutex_;
   Segments segments_;
   RangeSet free_;
-  RangeSet used_;  // Neither this nor `free_` holds the headroom behind a lease.
+  RangeSet needed_;  // The pages that leases asked to have backed. Trimming takes all others, even under a tail.
   RangeSet committed_;
   std::size_t peakCommitted_ = 0;
+  std::size_t leased_ = 0;
   std::size_t quarantined_ = 0;
   bool retired_ = false;
 };

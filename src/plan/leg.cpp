@@ -11,10 +11,9 @@ namespace {
 
 }  // namespace
 
-Cursors::Cursors(const Atlas& atlas, Layout layout, std::size_t reach, bool keepsRemote)
+Cursors::Cursors(const Atlas& atlas, Layout layout, std::size_t reach)
     : atlas_(&atlas),
       layout_(layout),
-      keepsRemote_(keepsRemote),
       members_(reach),
       experts_(layout == Layout::kExpert ? atlas.firstPosition(reach) : 0) {}
 
@@ -37,6 +36,41 @@ Load Cursors::grant(std::size_t member, const Load& size, std::span<const std::i
   if (!end.fitsIn(size)) reject("its grant lies outside its output");
   shares = shares.subspan(2 + 2 * experts);
   return end;
+}
+
+void Cursors::shift(const Outbound& outbound, const Paths& paths, std::span<Slot> slots) const {
+  // Index 0 serves the slots that are not in this node.
+  Table<std::int32_t> starts(members_.size() + experts_.size() + 2);
+  std::int32_t* const firstRecord = starts.data() + 1;
+  std::int32_t* const firstRow = firstRecord + members_.size() + 1;
+  firstRecord[-1] = firstRow[-1] = 0;
+  const Placement& placement = atlas_->placement();
+  for (std::size_t index = 0; index < members_.size(); ++index) {
+    const Member& member = members_[index];
+    const int rank = paths.members[index];
+    firstRecord[index] = member.records.next;
+    bool matches = member.records.end - member.records.next == outbound.tokensTo[rank];
+    if (layout_ == Layout::kExpert) {
+      std::int32_t position = atlas_->firstPosition(index);
+      for (const int expert : placement.expertsOf(rank)) {
+        matches &= experts_[position].end - experts_[position].next == outbound.selections[expert];
+        firstRow[position] = experts_[position].next;
+        ++position;
+      }
+    }
+    if (member.granted && !matches) reject("a grant contradicts the counts that it answers");
+  }
+
+  if (layout_ == Layout::kRank) {
+    for (Slot& slot : slots) slot.row = slot.record += firstRecord[slot.member];
+    return;
+  }
+  const Atlas::Entry* const entries = &(*atlas_)[0];
+  const std::int32_t* id = outbound.ids.data();
+  for (Slot& slot : slots) {
+    slot.row += firstRow[entries[*id++].position];
+    slot.record += firstRecord[slot.member];
+  }
 }
 
 void Cursors::place(std::span<const std::int32_t> ids, int topk, Slot* slots) {
@@ -72,11 +106,6 @@ void Cursors::placeAll(std::span<const std::int32_t> ids, int topk, Slot* slots)
           row = experts[entry.position].next++;
         }
         *slots = {entry.rank, row, record, static_cast<std::int16_t>(entry.member), leads};
-      } else if (keepsRemote_ && entry.rank >= 0 && entry.member < 0) {
-        if (lastTokenOfRemote_.empty()) lastTokenOfRemote_.assign(atlas.placement().ranks(), -1);
-        const std::int16_t leads = lastTokenOfRemote_[entry.rank] != token ? 1 : 0;
-        lastTokenOfRemote_[entry.rank] = token;
-        *slots = {entry.rank, -1, -1, -1, leads};
       } else {
         *slots = kEmptySlot;
       }

@@ -8,20 +8,11 @@
 
 #include "plan/atlas.hpp"
 #include "plan/inbound.hpp"
+#include "plan/outbound.hpp"
+#include "plan/slot.hpp"
 #include "plan/table.hpp"
 
 namespace crossdock::plan {
-
-/// Where one top-k slot of a token went.
-struct Slot {
-  std::int32_t rank;  ///< -1 if it selects nothing that this leg knows of.
-  std::int32_t row;   ///< These two are set only if `member` is.
-  std::int32_t record;
-  std::int16_t member;  ///< -1 if the owner is remote, or gave no grant.
-  std::int16_t leads;   ///< 1 for the token's first slot on this rank, else 0.
-};
-
-inline constexpr Slot kEmptySlot{-1, -1, -1, -1, 0};
 
 /// The tokens of one source that one rank holds: all its own, or those that it forwards.
 struct Leg {
@@ -34,14 +25,17 @@ struct Leg {
 /// The next free row of each of a node's experts, for one leg.
 class Cursors {
  public:
-  /// The leg may write to the first `reach` members. Only the holder's own leg keeps slots beyond them.
-  Cursors(const Atlas& atlas, Layout layout, std::size_t reach, bool keepsRemote);
+  /// The leg may write to the first `reach` members.
+  Cursors(const Atlas& atlas, Layout layout, std::size_t reach);
 
   /// Takes this leg's share, as Inbound::appendShare wrote it, off the front of `shares`.
   /// Throws kProtocol unless it lies within an output of `size`. Returns where in the output it ends.
   Load grant(std::size_t member, const Load& size, std::span<const std::int32_t>& shares);
 
-  /// Fills a slot per id, for the leg's next tokens. Throws kProtocol for a bad id, or one past its grant.
+  /// For the holder's own leg, whose `slots` Outbound has numbered from 0. Throws kProtocol unless the grants match.
+  void shift(const Outbound& outbound, const Paths& paths, std::span<Slot> slots) const;
+  /// For a forwarded leg: fills a slot per id, for its next tokens. Throws kProtocol for a bad id, or one past its
+  /// grant.
   void place(std::span<const std::int32_t> ids, int topk, Slot* slots);
   /// Whether every granted row has been dealt, so that none is left unwritten.
   [[nodiscard]] bool exhausted() const;
@@ -61,10 +55,8 @@ class Cursors {
 
   const Atlas* atlas_;
   Layout layout_;
-  bool keepsRemote_;
   std::vector<Member> members_;
   std::vector<Span> experts_;
-  std::vector<std::int32_t> lastTokenOfRemote_;
   std::int32_t token_ = 0;
 };
 

@@ -8,6 +8,7 @@
 #include "crossdock/tensor.hpp"
 #include "plan/atlas.hpp"
 #include "plan/inbound.hpp"
+#include "plan/slot.hpp"
 #include "plan/table.hpp"
 
 namespace crossdock::plan {
@@ -25,6 +26,7 @@ struct Outbound {
   Table<std::int32_t> ids;               ///< [T, K], checked and contiguous.
   std::vector<std::int32_t> selections;  ///< Per global expert.
   std::vector<std::int32_t> tokensTo;    ///< Per rank: the tokens that select any of its experts.
+  Table<Slot> slots;                     ///< [T, K], with rows and records counted from 0 for each expert and rank.
   Shipments shipments;
 };
 

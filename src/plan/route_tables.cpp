@@ -18,7 +18,9 @@ void plan::RouteTables::retrace(const std::int32_t* sourceTokens, const std::int
   records.slotRows.resize(inbound.extent.records * slots);
   std::int32_t* const locals = records.localExperts.data();
   std::int32_t* const rows = records.slotRows.data();
-  const Atlas& lookup = *atlas;
+  // Holders have checked the ids. Clamping them only keeps a scribble in shared memory from leading outside the table.
+  const Atlas::Entry* const entries = &(*atlas)[-1];
+  const auto lastEntry = static_cast<std::uint32_t>(atlas->placement().experts());
   // Element 0 stands for other ranks' slots and stays -1, which spares a branch that no predictor could learn.
   std::vector<std::int32_t> nextRow(shape.layout == Layout::kExpert ? experts + 1 : 0, -1);
 
@@ -34,8 +36,7 @@ void plan::RouteTables::retrace(const std::int32_t* sourceTokens, const std::int
     }
     std::copy(sourceTokens + first, sourceTokens + last, records.sourceTokens.data() + first);
     for (std::size_t i = first * slots; i < last * slots; ++i) {
-      const std::int32_t id = ids[i];
-      locals[i] = lookup[lookup.isId(id) ? id : -1].local;
+      locals[i] = entries[std::min(static_cast<std::uint32_t>(ids[i]) + 1, lastEntry)].local;
     }
 
     if (shape.layout == Layout::kRank) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <span>
 
@@ -17,7 +16,7 @@ struct RankGroup {
   std::int32_t slot;  ///< The first of them.
 };
 
-/// Lists a token's groups in the order in which `reduction` adds them, each node's together. `storage` holds K.
+/// Lists a token's groups in the order in which `reduction` adds them, each node's together. `storage` holds 2K.
 [[nodiscard]] inline std::span<RankGroup> orderGroups(std::span<const Slot> slots, const Reduction& reduction,
                                                       const Topology& topology, RankGroup* storage) {
   const auto topk = static_cast<std::int32_t>(slots.size());
@@ -38,10 +37,15 @@ struct RankGroup {
       if (reduction.perNode && other >= 0 && topology.nodeOf(other) == topology.nodeOf(rank)) group.nodeKey = slot;
     }
   }
-  std::sort(groups.begin(), groups.end(), [](const RankGroup& a, const RankGroup& b) {
-    return a.nodeKey != b.nodeKey ? a.nodeKey < b.nodeKey : a.rankKey < b.rankKey;
-  });
-  return groups;
+  // A token has few groups, in random order, so counting each one's place beats a sort's mispredicted branches.
+  const auto keyOf = [](const RankGroup& group) { return std::int64_t{group.nodeKey} << 32 | group.rankKey; };
+  RankGroup* const sorted = storage + topk;
+  for (const RankGroup& group : groups) {
+    std::size_t place = 0;
+    for (const RankGroup& other : groups) place += keyOf(other) < keyOf(group) ? 1 : 0;
+    sorted[place] = group;
+  }
+  return {sorted, count};
 }
 
 }  // namespace crossdock::plan

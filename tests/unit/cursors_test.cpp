@@ -29,7 +29,7 @@ class ForwardedLeg : public testing::Test {
 
   const Paths paths_{Topology({0, 1}), 0, false};
   const Atlas atlas_{Placement::blocks(4, 2), paths_};
-  Cursors cursors_{atlas_, Layout::kExpert, 1, false};
+  Cursors cursors_{atlas_, Layout::kExpert, 1};
 };
 
 TEST_F(ForwardedLeg, DealsItsGrantInOrder) {
@@ -49,7 +49,7 @@ TEST_F(ForwardedLeg, RefusesAGrantOutsideTheOutput) {
 
 TEST_F(ForwardedLeg, RefusesIdsBeyondItsGrant) {
   for (const Ids& ids : {Ids{1, 1}, Ids{0, -1, 0, -1, 1, -1}, Ids{4, 0}, Ids{-2, 0}}) {
-    cursors_ = Cursors(atlas_, Layout::kExpert, 1, false);
+    cursors_ = Cursors(atlas_, Layout::kExpert, 1);
     grant(share_);
     EXPECT_THROW(rowsFor(ids), Error) << testing::PrintToString(ids);
   }
