@@ -38,6 +38,8 @@ class Channel {
   /// of a later call waits. It stays valid until pop(). Throws kProtocol.
   [[nodiscard]] const Message* peek(std::uint64_t call);
   void pop();
+  /// The bytes gathered so far of a message that is larger than a slot.
+  [[nodiscard]] std::size_t gathered() const { return pieces_.size(); }
 
  private:
   /// Precedes each piece of a message.

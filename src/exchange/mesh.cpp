@@ -25,7 +25,7 @@ void Post::track(int peer) {
 }
 
 bool Post::flush() {
-  bool moved = false;
+  bool moved = std::exchange(gathering_, false);
   std::erase_if(undrained_, [&](int peer) {
     Peer& state = peers_[peer];
     moved = state.channel.flush() || moved;

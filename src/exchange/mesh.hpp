@@ -31,7 +31,7 @@ class Post {
     return peers_[peer].channel.reserve(bytes);
   }
   void commit(int peer, MessageType type, std::uint64_t call, std::size_t bytes);
-  /// True if anything left.
+  /// True if anything left, or if more of a large message has come since the last flush.
   bool flush();
   /// The peers whose messages still need this rank's help to arrive, as of the last flush().
   [[nodiscard]] const std::vector<int>& undrained() const { return undrained_; }
@@ -42,7 +42,9 @@ class Post {
   [[nodiscard]] const Message* peek(int peer, std::uint64_t call) {
     Peer& state = peers_[peer];
     if (std::exchange(state.garbled, true)) return nullptr;
+    const std::size_t before = state.channel.gathered();
     const Message* message = base::blaming(peer, [&] { return state.channel.peek(call); });
+    gathering_ |= state.channel.gathered() > before;
     state.garbled = false;
     return message;
   }
@@ -66,6 +68,7 @@ class Post {
 
   std::deque<Peer> peers_;
   std::vector<int> undrained_;
+  bool gathering_ = false;
 };
 
 /// Everything that connects one rank to the others. One thread at a time uses it, except for wake().

@@ -61,14 +61,13 @@ std::optional<Outcome> Runner::resume(Operation& operation) {
 
 bool Runner::step(Operation& operation, bool mustLook) {
   Mesh& mesh = *context_->mesh;
-  bool moved = operation.step();
-  moved = mesh.flush() || moved;
-  moved = mesh.receive() || moved;
+  bool progressed = operation.step();
+  progressed = mesh.flush() || progressed;
+  // What arrives may be for a later call, so it ends a sleep but does not restart the deadline.
+  bool moved = mesh.receive() || progressed;
   now_ = Clock::now();
-  if (moved) {
-    idleSince_ = now_;
-    supervisor_.noteProgress(now_);
-  }
+  if (moved) idleSince_ = now_;
+  if (progressed) supervisor_.noteProgress(now_);
   if (mustLook || now_ - lookedAt_ >= kLookEvery) {
     look(&operation);
     supervisor_.heedNotices(operation);

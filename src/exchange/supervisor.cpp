@@ -20,6 +20,8 @@ constexpr milliseconds kPulse{5};
 constexpr milliseconds kSettle{20};
 /// A dead remote rank shows only when something is written to it, so awaited ones are pinged this often.
 constexpr milliseconds kProd{200};
+/// Each rank masks on its own, so several may lose a timeout to the same culprit, one after another.
+constexpr int kMaskedExtensions = 6;
 
 const char* isOrAre(const std::vector<int>& ranks) { return ranks.size() == 1 ? "is" : "are"; }
 
@@ -128,11 +130,11 @@ void Supervisor::judge(const Operation& operation, Time now, base::Clock::durati
                       isOrAre(refused), watch_[refused.front()].failure));
   } else if (inquiryIsEarly_) {
     return;
-  } else if (findings.late.empty() && findings.silent.empty() && !extended_) {
-    // They are all held up themselves. Whoever waits for the real culprit will name it before this second deadline.
-    progressAt_ =
-        now + (operation.isMasked() ? std::min<base::Clock::duration>(timeout, milliseconds(2000)) : milliseconds(0));
-    extended_ = true;
+  } else if (findings.late.empty() && findings.silent.empty() &&
+             extensions_ < (operation.isMasked() ? kMaskedExtensions : 1)) {
+    // They are all held up themselves. Whoever waits for the real culprit will name it before the next deadline.
+    progressAt_ = now;
+    ++extensions_;
     return;
   } else {
     std::vector<int> culprits = findings.late;

@@ -23,7 +23,7 @@ class Supervisor {
   /// Restarts the deadline.
   void noteProgress(Time now) {
     progressAt_ = now;
-    extended_ = false;
+    extensions_ = 0;
     inquiry_.reset();
   }
   /// Throws if another rank has said that this call is over.
@@ -45,7 +45,7 @@ class Supervisor {
   Time progressAt_;
   Time pulseAt_;
   Time proddedAt_;
-  bool extended_ = false;
+  int extensions_ = 0;
   std::optional<Inquiry> inquiry_;
   bool inquiryIsEarly_ = false;  // Opened by a failed write, not by the deadline.
   std::optional<Error> firstMasking_;

@@ -106,9 +106,11 @@ void Handover::request(std::span<const Ticket> tickets) {
 
 // Every true request already waits in the backlog, with its secret, so nothing here blocks on a stranger.
 std::vector<Descriptor> Handover::acceptRequests() {
+  // Closed on every path, which tells those still in its backlog that no answer will come.
+  const Descriptor listener = std::move(listener_);
   std::vector<Descriptor> askers;
   for (int i = 0; i < 2 * SOMAXCONN; ++i) {
-    Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    Descriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!socket) {
       if (errno == EAGAIN) break;
       if (errno == EINTR || errno == ECONNABORTED) continue;
@@ -120,7 +122,6 @@ std::vector<Descriptor> Handover::acceptRequests() {
       askers.push_back(std::move(socket));
     }
   }
-  listener_.reset();
   return askers;
 }
 
