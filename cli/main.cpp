@@ -32,7 +32,8 @@ void print(const std::string& text) {
 
 ops::ExitCode run(int argc, char** argv) {
   // Found by hand, since it also governs the report of a command line that does not parse.
-  const bool json = std::find(argv + 1, argv + argc, std::string_view("--json")) != argv + argc;
+  const bool json = std::any_of(argv + 1, argv + argc,
+                                [](std::string_view word) { return word == "--json" || word == "--json=true"; });
   const ops::Publish publish = [json](const ops::Report& report) { print(json ? report.json : report.text); };
 
   const std::vector<Command> commands{probeCommand(), benchCommand()};

@@ -157,6 +157,7 @@ TEST(Usage, BadInputExits64WithOneJsonObject) {
     EXPECT_TRUE(contains(ended.err, cause));
   }
   EXPECT_TRUE(contains(run("probe", {{"EP_TOPK", "eight"}}).err, R"(EP_TOPK is "eight")"));
+  EXPECT_EQ(run("probe --json=true --wat").at("/exit_code"), "64");
   EXPECT_EQ(run("").exit, 64);
   EXPECT_EQ(run("bench --help").exit, 0);
 }
