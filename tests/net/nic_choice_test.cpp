@@ -187,7 +187,7 @@ class FakeSysfs : public testing::Test {
  protected:
   void TearDown() override { std::filesystem::remove_all(root_); }
 
-  void write(const std::string& path, const std::string& text) const {
+  void write(const std::filesystem::path& path, const std::string& text) const {
     std::filesystem::create_directories((root_ / path).parent_path());
     std::ofstream(root_ / path) << text << '\n';
   }
@@ -230,18 +230,18 @@ TEST_F(FakeSysfs, VirtualAndHiddenInterfacesReadAsUnknown) {
 }
 
 TEST_F(FakeSysfs, GidsComeFromTheEntriesOfOneInterface) {
-  const std::string port = "sys/class/infiniband/mlx5_0/ports/1/";
-  write(port + "link_layer", "Ethernet");
+  const std::filesystem::path port = "sys/class/infiniband/mlx5_0/ports/1";
+  write(port / "link_layer", "Ethernet");
   for (const std::string index : {"2", "10", "11"}) {
-    write(port + "gids/" + index, "0000:0000:0000:0000:0000:ffff:c000:0207");
-    write(port + "gid_attrs/types/" + index, index == "2" ? "IB/RoCE v1" : "RoCE v2");
-    write(port + "gid_attrs/ndevs/" + index, index == "10" ? "eth9" : "eth0");
+    write(port / "gids" / index, "0000:0000:0000:0000:0000:ffff:c000:0207");
+    write(port / "gid_attrs/types" / index, index == "2" ? "IB/RoCE v1" : "RoCE v2");
+    write(port / "gid_attrs/ndevs" / index, index == "10" ? "eth9" : "eth0");
   }
-  write(port + "gids/12", "0000:0000:0000:0000:0000:0000:0000:0000");
+  write(port / "gids/12", "0000:0000:0000:0000:0000:0000:0000:0000");
   const std::vector<Gid> table = machine_.roceGids("mlx5_0", "eth0");
   EXPECT_EQ(table.size(), 2);
   EXPECT_EQ(chooseGid(table).index, 11);
-  write(port + "link_layer", "InfiniBand");
+  write(port / "link_layer", "InfiniBand");
   EXPECT_TRUE(machine_.roceGids("mlx5_0", "eth0").empty());
 }
 

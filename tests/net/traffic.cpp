@@ -15,7 +15,7 @@ namespace {
 constexpr double kPatienceSeconds = 60;
 
 std::byte patternAt(std::uint32_t immediate, std::size_t index) {
-  return static_cast<std::byte>(((immediate * 2654435761U + index * 40503U) >> 9) | 1U);
+  return static_cast<std::byte>(((immediate * 2654435761UL + index * 40503U) >> 9) | 1U);
 }
 
 void fill(std::span<std::byte> bytes, std::uint32_t immediate) {
