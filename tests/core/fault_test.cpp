@@ -33,8 +33,7 @@ void killAt(const Cluster& cluster, int victim, const Moment& moment) {
 ON_EVERY_WIRE(Death);
 
 TEST_P(Death, H18InAnyPhaseIsNamedByAllTheOthers) {
-  int turn = 0;
-  for (const Moment& moment : everyMoment()) killAt(cluster(4), turn++ % 4, moment);
+  sideBySide(std::ssize(everyMoment()), [](int turn) { killAt(cluster(4), turn % 4, everyMoment()[turn]); });
 }
 
 TEST_P(Death, OfTheOnlyRankOfANodeIsNamedToo) {
@@ -51,6 +50,20 @@ TEST_P(Death, IsNoticedByRanksThatAlreadySleep) {
       rank.die();
     }
     expectDeathNoticed(rank, trip, 2);
+  });
+}
+
+TEST_P(Death, IsNoticedThoughTheRankFrozeFirstAndOwesAnAnswer) {
+  run(2, [](Rank& rank) {
+    Exchange exchange = warmExchange(rank, 2);
+    RoundTrip trip(exchange, allToAll(2));
+    if (rank.rank() == 1) rank.freeze();
+    rank.awaitFrozen(1);
+    const auto pending = trip.dispatchAsync();
+    sleepSeconds(0.6);
+    rank.kill(1);
+    expectError(errorOf([&] { pending.wait(); }), ErrorCode::kRankGone, {1});
+    EXPECT_LT(now() - rank.faultTime(1), 10);
   });
 }
 
@@ -139,7 +152,7 @@ TEST_P(Lateness, OfSeveralRanksNamesThemAll) {
 TEST_P(Lateness, AnIdleExchangeNeverTimesOut) {
   run(3, [](Rank& rank) {
     Exchange exchange = warmExchange(rank, 3, kShortTimeout);
-    sleepSeconds(1.5 * kShortTimeout);
+    sleepSeconds(1.2 * kShortTimeout);
     rank.sync();
     expectUsable(exchange);
   });
@@ -165,13 +178,14 @@ TEST(Freezing, OnOneNodeIsNamedByAllTheOthers) {
 }
 
 TEST(Freezing, InAnyPhaseIsNamedAcrossNodes) {
-  int turn = 0;
-  for (const Moment& moment : everyMoment()) freezeAt(overChaos(Cluster::of({2, 2, 1})), turn++ % 5, moment);
+  sideBySide(std::ssize(everyMoment()), [](int turn) {
+    freezeAt(overChaos(Cluster::of({2, 2, 1})), turn % 5, everyMoment()[turn]);
+  });
   freezeAt(Cluster::of({2, 1}), 2, {CallKind::kDispatch, Phase::kRows});
 }
 
 TEST(Silence, OfADeadNodeWhoseFabricSaysNothingEndsAtTheDeadline) {
-  runRanks(overChaos(Cluster::of({2, 1}), {.reportsDeaths = false}), [](Rank& rank) {
+  runRanks(overChaos(Cluster::of({2, 1}), {.maxDelayPolls = kBriefDelay, .reportsDeaths = false}), [](Rank& rank) {
     Exchange exchange = warmExchange(rank, 3, kShortTimeout);
     if (rank.rank() == 2) rank.die();
     const Error error = errorOf([&] { exchange.barrier(); });

@@ -72,6 +72,12 @@ Cluster overChaos(Cluster cluster, const ChaosOptions& options) {
   return cluster;
 }
 
+void sideBySide(int cases, const std::function<void(int)>& runCase) {
+  runRanks(Cluster::of({std::min(cases, 3)}), [&](Rank& lane) {
+    for (int index = lane.rank(); index < cases; index += lane.size()) runCase(index);
+  });
+}
+
 void delayPhases(std::uint64_t seed) {
   exchange::hooks().onPhase = [seed, count = std::make_shared<std::atomic<std::uint32_t>>()](CallKind, Phase) {
     Random random(seed << 32 | (*count)++);

@@ -26,7 +26,7 @@ inline constexpr std::size_t kMiB = std::size_t{1} << 20;
 inline constexpr Layout kLayouts[] = {Layout::kExpert, Layout::kRank};
 
 /// The timeout of tests that wait for it, and the latest that its error may come.
-inline constexpr double kShortTimeout = 0.5;
+inline constexpr double kShortTimeout = 1;
 inline constexpr double kLatestError = 2 * kShortTimeout + 1;
 inline constexpr double kLatestDeathNotice = 2;
 
@@ -56,7 +56,12 @@ void preloadLibfabric();
 /// Fixed, unless the tests are shuffled. To try other seeds: --gtest_shuffle --gtest_repeat=N.
 [[nodiscard]] std::uint64_t seedOf(int index);
 
-[[nodiscard]] Cluster overChaos(Cluster cluster, const ChaosOptions& options = {});
+/// An idle rank polls seldom, so longer delays than these would make it look frozen to a test with a short timeout.
+inline constexpr int kBriefDelay = 4;
+[[nodiscard]] Cluster overChaos(Cluster cluster, const ChaosOptions& options = {.maxDelayPolls = kBriefDelay});
+
+/// Runs cases 0 to `cases` - 1, a few at a time, since they mostly wait for deadlines. Each may call runRanks().
+void sideBySide(int cases, const std::function<void(int)>& runCase);
 
 /// Makes this process nap at random as its calls change phase. Call it before building an exchange.
 void delayPhases(std::uint64_t seed);

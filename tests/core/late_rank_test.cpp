@@ -49,7 +49,7 @@ void expectQuarantineToEnd(const Exchange& exchange) {
 ON_EVERY_WIRE(LateRank);
 
 TEST_P(LateRank, WritesIntoNoLiveTensor) {
-  for (const bool shrinks : {false, true}) {
+  sideBySide(2, [](bool shrinks) {
     run(kRanks, [&](Rank& rank) {
       Exchange exchange = warmExchange(rank, kRanks);
       RoundTrip trip(exchange, batch());
@@ -76,11 +76,11 @@ TEST_P(LateRank, WritesIntoNoLiveTensor) {
       if (shrinks) expectUsable(exchange);
       rank.sync();
     });
-  }
+  });
 }
 
 TEST_P(LateRank, ReturnsNoSumOfRowsThatWereOverwritten) {
-  for (const bool masked : {false, true}) {
+  sideBySide(2, [](bool masked) {
     run(kRanks, [&](Rank& rank) {
       Exchange exchange = warmExchange(rank, kRanks);
       RoundTrip trip(exchange, batch(), {.masked = masked});
@@ -107,11 +107,11 @@ TEST_P(LateRank, ReturnsNoSumOfRowsThatWereOverwritten) {
       expectQuarantineToEnd(exchange);
       rank.sync();
     });
-  }
+  });
 }
 
 TEST_P(LateRank, ChangesNothingThatAMaskedDispatchReturned) {
-  for (const bool wakes : {true, false}) {
+  sideBySide(2, [](bool wakes) {
     run(kRanks, [&](Rank& rank) {
       Exchange exchange = warmExchange(rank, kRanks);
       const DispatchOptions options{.layout = wakes ? Layout::kExpert : Layout::kRank, .masked = true};
@@ -141,7 +141,7 @@ TEST_P(LateRank, ChangesNothingThatAMaskedDispatchReturned) {
       expectQuarantineToEnd(exchange);
       if (wakes) rank.sync();
     });
-  }
+  });
 }
 
 }  // namespace

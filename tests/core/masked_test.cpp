@@ -37,18 +37,52 @@ TEST(MaskedAcrossACutLink, TheEndThatCannotBeHeardIsLeftOut) {
     Exchange exchange = warmExchange(rank, 4, kShortTimeout);
     if (rank.rank() == 2) static_cast<ChaosFabric&>(*exchange::hooks().fabric).dropWritesTo(0);
     rank.sync();
-    std::vector<int> masked;
-    const auto goOn = [&] {
-      for (int turn = 0; turn < 3; ++turn)
-        masked = maskedRoundTrip(exchange, allToAll(4), {.masked = true}).maskedRanks;
-    };
-    if (rank.rank() == 2) {
-      expectError(errorOf(goOn), ErrorCode::kLinkDown, {0, 2});
-    } else {
-      goOn();
-      EXPECT_EQ(masked, std::vector{2});
+    std::optional<std::vector<int>> masked;
+    try {
+      for (int turn = 0; turn < 2; ++turn) maskedRoundTrip(exchange, allToAll(4), {.masked = true});
+      masked = maskedRoundTrip(exchange, allToAll(4), {.masked = true}).maskedRanks;
+    } catch (const Error& error) {
+      expectError(error, ErrorCode::kLinkDown, {0, 2});
     }
-    rank.sync();
+    // Rank 2 either hears that it was cut off and raises, or has masked rank 0 by then and goes on with the rest.
+    const bool raised = rank.gather(masked ? "went on" : "raised")[2] == "raised";
+    if (rank.rank() == 2 && raised) return;
+    const std::vector<std::vector<int>> apart{{2}, {}, {0}, {}};
+    EXPECT_EQ(masked, raised ? std::vector{2} : apart[rank.rank()]);
+  });
+}
+
+TEST(MaskedAcrossNodes, ARankHeldUpByTheLostOneGetsTimeToCatchUp) {
+  runRanks(overChaos(Cluster::of({2, 1})), [](Rank& rank) {
+    Tripwire tripwire;
+    Exchange exchange = warmExchange(rank, 3, kShortTimeout);
+    const Batch batch = Batch::routed({.tokens = {2, 2, 2}}, {0});
+    RoundTrip trip(exchange, batch, {.masked = true});
+    const Route route = trip.dispatch().route;
+    // Rank 1's header gets out while it waits for rank 0. After that only rank 0 needs it.
+    if (rank.rank() == 0) sleepSeconds(0.3 * kShortTimeout);
+    if (rank.rank() == 1) tripwire.arm(CallKind::kCombine, Phase::kStaging, [&] { rank.freeze(); });
+    trip.combine(route);
+    // So rank 2's next deadline passes while rank 0 is between calls.
+    sleepSeconds(0.7 * kShortTimeout);
+    EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).maskedRanks, std::vector{1});
+  });
+}
+
+TEST_P(Masked, ADeadWriterCostsNoSecondOutput) {
+  run(3, [](Rank& rank) {
+    Tripwire tripwire;
+    ExchangeOptions options = rank.options(3);
+    options.heapLimit = 5 * kMiB;
+    Exchange exchange(rank.group(), options);
+    const Batch batch = allToAll(3, 256, 2048);
+    if (rank.rank() == 1) tripwire.arm(CallKind::kDispatch, Phase::kRows, [&] { rank.die(); });
+    const Dispatched got = exchange.dispatch(batch.x[rank.rank()], batch.ids[rank.rank()], {.masked = true});
+    // Rows for another node may have left before the death.
+    if (rank.rank() == 0) {
+      EXPECT_EQ(got.maskedRanks, std::vector{1});
+    }
+    checkMaskedDispatch(exchange, batch, {.masked = true}, got);
   });
 }
 

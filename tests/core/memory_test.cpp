@@ -104,6 +104,26 @@ TEST_P(Heap, H15TailsTakeNoMemory) {
   });
 }
 
+TEST(SparseTails, KeepNoWarmPagesOfEarlierTensors) {
+  sideBySide(2, [](bool trims) {
+    runRanks({}, [&](Rank& rank) {
+      ExchangeOptions options = rank.options(1);
+      options.heapLimit = 24 * kMiB;
+      Exchange exchange(rank.group(), options);
+      const Batch batch = allToAll(1, 2, 512);
+      const void* warm = exchange.empty(DType::kUInt8, 16, kMiB).data;
+      const Dispatched got = exchange.dispatch(batch.x[0], batch.ids[0], {.capacity = 15 * 1024});
+      ASSERT_LT(got.rows.row(0) - static_cast<const std::byte*>(warm), kMiB) << "the tail should cover warm pages";
+      if (trims) {
+        EXPECT_GE(exchange.trim(), 12 * kMiB);
+      }
+      const Tensor next = exchange.empty(DType::kUInt8, 16, kMiB);
+      EXPECT_LE(residentBytes(got.rows), 4 * kMiB);
+      EXPECT_SAME_BITS(Tensor::view(got.rows.data, DType::kBF16, 2, 512), batch.x[0]);
+    });
+  });
+}
+
 TEST_P(Heap, H33AnExhaustedBudgetFailsEveryRankAndPasses) {
   run(4, [](Rank& rank) {
     ExchangeOptions options = rank.options(4);

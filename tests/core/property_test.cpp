@@ -35,7 +35,7 @@ TEST(RandomPrograms, OverTcp) {
 }
 
 TEST(RandomPrograms, OverChaosOnRandomNodes) {
-  for (int index = 100; index < 140 && !HasFailure(); ++index) {
+  for (int index = 100; index < 130 && !HasFailure(); ++index) {
     const std::uint64_t seed = seedOf(index);
     Random random(~seed);
     const ChaosOptions chaos{

@@ -14,7 +14,8 @@ struct Accident {
   Accident(std::uint64_t number, Fault kind) : seed(number), fault(kind) {
     Random random(~seed);
     while (cluster.size() < 3) cluster = randomCluster(random.next());
-    cluster = random.oneIn(4) ? Cluster::of({cluster.size()}) : overChaos(cluster, {.seed = seed});
+    cluster = random.oneIn(4) ? Cluster::of({cluster.size()})
+                              : overChaos(cluster, {.seed = seed, .maxDelayPolls = kBriefDelay});
     victim = random.between(0, cluster.size() - 1);
     phases = random.between(0, 40);
   }
@@ -75,19 +76,19 @@ void surviveByMasking(const Accident& accident) {
 }
 
 TEST(RandomDeaths, AreNamedAndSurvivedByShrinking) {
-  for (int index = 200; index < 216; ++index) surviveByShrinking({seedOf(index), Fault::kDeath});
+  sideBySide(16, [](int index) { surviveByShrinking({seedOf(200 + index), Fault::kDeath}); });
 }
 
 TEST(RandomDeaths, AreSurvivedByMasking) {
-  for (int index = 300; index < 312; ++index) surviveByMasking({seedOf(index), Fault::kDeath});
+  sideBySide(12, [](int index) { surviveByMasking({seedOf(300 + index), Fault::kDeath}); });
 }
 
 TEST(RandomFreezes, AreNamedAndSurvivedByShrinking) {
-  for (int index = 400; index < 402; ++index) surviveByShrinking({seedOf(index), Fault::kFreeze});
+  sideBySide(3, [](int index) { surviveByShrinking({seedOf(400 + index), Fault::kFreeze}); });
 }
 
 TEST(RandomFreezes, AreSurvivedByMasking) {
-  for (int index = 500; index < 506; ++index) surviveByMasking({seedOf(index), Fault::kFreeze});
+  sideBySide(6, [](int index) { surviveByMasking({seedOf(500 + index), Fault::kFreeze}); });
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 // After a fault the survivors go on among themselves.
 
+#include <atomic>
+
 #include "core/faults.hpp"
 #include "core/random_program.hpp"
 
@@ -132,6 +134,41 @@ TEST_P(Shrink, NeedsAMajorityOrAList) {
     if (rank.rank() == 1) rank.die();
     expectBroken(exchange);
     expectShrinkTo(exchange, {1}, true);
+  });
+}
+
+TEST(ShrinkOnOneNode, SucceedsOnceTheRanksStopMissingEachOther) {
+  runRanks(Cluster::of({3}), [](Rank& rank) {
+    Exchange exchange = warmExchange(rank, 6, 0.1);
+    if (rank.rank() == 2) rank.die();
+    for (const int caller : {0, 1}) {
+      if (rank.rank() == caller) {
+        expectError(errorOf([&] { exchange.shrink(std::vector{0, 1}); }), ErrorCode::kTimeout, {1 - caller});
+      }
+      rank.sync({0, 1});
+    }
+    exchange.setTimeout(60);
+    expectShrinkTo(exchange, {0, 1}, true);
+    EXPECT_EQ(exchange.nodes(), 1);
+  });
+}
+
+TEST(ShrinkOnOneNode, CanBeInterruptedWhileItWaits) {
+  sideBySide(2, [](bool listed) {
+    runRanks(Cluster::of({2}), [&](Rank& rank) {
+      std::atomic<int> questionsLeft = INT32_MAX;
+      ExchangeOptions options = rank.options(2);
+      options.interrupted = [&] { return --questionsLeft < 0; };
+      Exchange exchange(rank.group(), options);
+      if (rank.rank() == 0) {
+        questionsLeft = 3;
+        const double start = now();
+        const auto survivors = listed ? std::optional(std::vector{0, 1}) : std::nullopt;
+        EXPECT_EQ(errorOf([&] { exchange.shrink(survivors); }).code(), ErrorCode::kInterrupted);
+        EXPECT_LT(now() - start, 10);
+      }
+      rank.sync();
+    });
   });
 }
 
