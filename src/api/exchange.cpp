@@ -67,7 +67,7 @@ DispatchOptions placed(DispatchOptions options, const Engine& engine) {
   return options;
 }
 
-void dispose(std::shared_ptr<Engine> engine) noexcept {
+void dispose(std::shared_ptr<Engine> engine) {
   if (!engine) return;
   if (engine->forked()) {
     // Its threads do not exist here, and its locks may be held for ever.

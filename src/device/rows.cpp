@@ -114,12 +114,23 @@ class Sums {
     }
   }
 
+  HWY_INLINE void addRounded(Sums& inner) {
+    if constexpr (kType == DType::kBF16) {
+      inner.makeNansCanonical();
+#pragma GCC unroll 8
+      for (std::size_t i = 0; i < kVectors; ++i) {
+        sums_[i] = hn::Add(sums_[i], hn::BitCast(kF32, upperHalves(roundToUpperHalf(inner.sums_[i]))));
+      }
+    } else {
+      alignas(kLineBytes) std::byte rounded[kBytes];
+      inner.store<false>(rounded);
+      add<false>(rounded, 1);
+    }
+  }
+
   template <bool kStream>
   HWY_INLINE void store(std::byte* to) {
-    if (HWY_UNLIKELY(mayHoldNan())) {
-#pragma GCC unroll 8
-      for (Floats& sum : sums_) sum = canonical(sum);
-    }
+    makeNansCanonical();
 #pragma GCC unroll 4
     for (std::size_t i = 0; i < kVectors; i += 2) {
       if constexpr (kType == DType::kBF16) {
@@ -143,6 +154,12 @@ class Sums {
     return !hn::AllTrue(kF32, hn::Eq(total, total));
   }
 
+  HWY_INLINE void makeNansCanonical() {
+    if (HWY_LIKELY(!mayHoldNan())) return;
+#pragma GCC unroll 8
+    for (Floats& sum : sums_) sum = canonical(sum);
+  }
+
   Floats sums_[kVectors];
 };
 
@@ -153,14 +170,49 @@ HWY_INLINE void prefetchAhead(const std::byte* block) {
   for (std::size_t at = 0; at < kBytes; at += kLineBytes) __builtin_prefetch(block + kPrefetchBytes + at);
 }
 
+/// Adds up `terms` by add(sums, term), and their inner sums likewise.
+template <DType kType, typename Add>
+HWY_INLINE void addGrouped(Sums<kType>& sums, std::span<const Term> terms, const Add& add) {
+  for (const Term* term = terms.data(); term != terms.data() + terms.size();) {
+    if (term->group == 0) {
+      add(sums, *term++);
+      continue;
+    }
+    Sums<kType> inner;
+    for (const Term* end = term + term->group; term != end; ++term) add(inner, *term);
+    sums.addRounded(inner);
+  }
+}
+
+template <DType kType, bool kWeighted>
+struct AddAt {
+  HWY_INLINE void operator()(Sums<kType>& sums, const Term& term) const {
+    prefetchAhead<Sums<kType>::kBytes>(term.row + at);
+    sums.template add<kWeighted>(term.row + at, term.weight);
+  }
+  std::size_t at;
+};
+
+template <DType kType>
+struct AddPadded {
+  HWY_INLINE void operator()(Sums<kType>& sums, const Term& term) const {
+    sums.template add<true>(Padded<Sums<kType>::kBytes>(term.row, bytes).bytes, term.weight);
+  }
+  std::size_t bytes;
+};
+
+enum class Form : std::uint8_t { kPlain, kWeighted, kGrouped };
+
 /// Sums the bytes [begin, end) of each row, which are whole blocks.
-template <DType kType, bool kWeighted, bool kStream>
+template <DType kType, Form kForm, bool kStream>
 HWY_NOINLINE void sumBlocks(std::span<const Term> terms, std::byte* out, std::size_t begin, std::size_t end) {
   for (std::size_t at = begin; at < end; at += Sums<kType>::kBytes) {
+    const AddAt<kType, kForm != Form::kPlain> add{at};
     Sums<kType> sums;
-    for (const Term& term : terms) {
-      prefetchAhead<Sums<kType>::kBytes>(term.row + at);
-      sums.template add<kWeighted>(term.row + at, term.weight);
+    if constexpr (kForm == Form::kGrouped) {
+      addGrouped(sums, terms, add);
+    } else {
+      for (const Term& term : terms) add(sums, term);
     }
     sums.template store<kStream>(out + at);
   }
@@ -168,29 +220,37 @@ HWY_NOINLINE void sumBlocks(std::span<const Term> terms, std::byte* out, std::si
 
 template <DType kType>
 HWY_NOINLINE void sumShortRows(std::span<const Term> terms, std::byte* out, std::size_t bytes) {
-  using Block = Padded<Sums<kType>::kBytes>;
   Sums<kType> sums;
-  for (const Term& term : terms) sums.template add<true>(Block(term.row, bytes).bytes, term.weight);
-  Block result;
+  addGrouped(sums, terms, AddPadded<kType>{bytes});
+  Padded<Sums<kType>::kBytes> result;
   sums.template store<false>(result.bytes);
   std::memcpy(out, result.bytes, bytes);
 }
 
+template <DType kType, Form kForm>
+HWY_INLINE void sumLongRows(std::span<const Term> terms, std::byte* out, std::size_t bytes, Store store) {
+  constexpr std::size_t kBlockBytes = Sums<kType>::kBytes;
+  const std::size_t whole = bytes - bytes % kBlockBytes;
+  const bool streams = store == Store::kStreaming && bytesToNextLine(out) == 0;
+  (streams ? sumBlocks<kType, kForm, true> : sumBlocks<kType, kForm, false>)(terms, out, 0, whole);
+  // `out` overlaps no term, so the last block may redo some columns.
+  if (whole != bytes) sumBlocks<kType, kForm, false>(terms, out, bytes - kBlockBytes, bytes);
+}
+
 template <DType kType>
 HWY_INLINE void sumAs(std::span<const Term> terms, std::byte* out, std::size_t cols, Store store) {
-  constexpr std::size_t kBlockBytes = Sums<kType>::kBytes;
   const std::size_t bytes = cols * sizeOf(kType);
-  if (bytes < kBlockBytes) return sumShortRows<kType>(terms, out, bytes);
+  if (bytes < Sums<kType>::kBytes) return sumShortRows<kType>(terms, out, bytes);
 
   bool weighted = false;
-  for (const Term& term : terms) weighted |= term.weight != 1;
-  const auto cached = weighted ? sumBlocks<kType, true, false> : sumBlocks<kType, false, false>;
-  const auto streamed = weighted ? sumBlocks<kType, true, true> : sumBlocks<kType, false, true>;
-
-  const std::size_t whole = bytes - bytes % kBlockBytes;
-  (store == Store::kStreaming && bytesToNextLine(out) == 0 ? streamed : cached)(terms, out, 0, whole);
-  // `out` overlaps no term, so the last block may redo some columns.
-  if (whole != bytes) cached(terms, out, bytes - kBlockBytes, bytes);
+  std::uint32_t groups = 0;
+  for (const Term& term : terms) {
+    weighted |= term.weight != 1;
+    groups |= term.group;
+  }
+  if (groups != 0) return sumLongRows<kType, Form::kGrouped>(terms, out, bytes, store);
+  if (weighted) return sumLongRows<kType, Form::kWeighted>(terms, out, bytes, store);
+  sumLongRows<kType, Form::kPlain>(terms, out, bytes, store);
 }
 
 void sumTerms(DType dtype, std::span<const Term> terms, std::byte* out, std::size_t cols, Store store) {

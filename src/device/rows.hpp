@@ -37,10 +37,12 @@ void copyRow(const std::byte* source, std::span<std::byte* const> targets, std::
 struct Term {
   const std::byte* row;
   float weight = 1;  ///< Multiplying by 1 changes no bit of a sum, so unweighted terms need no flag.
+  /// If positive, this term starts an inner sum of that many, which is rounded and then counts as one term.
+  std::uint32_t group = 0;
 };
 
 /// out = round(((0 + w0 x row0) + w1 x row1) + ...), with each product and partial sum rounded to FP32.
-/// `dtype` is summable. No terms give zeros. `out` overlaps no term.
+/// `dtype` is summable. No terms give zeros. Inner sums do not nest. `out` overlaps no term.
 void sumRows(DType dtype, std::span<const Term> terms, std::byte* out, std::size_t cols, Store store);
 
 }  // namespace crossdock::device

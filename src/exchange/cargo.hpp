@@ -7,6 +7,7 @@
 
 #include "base/codec.hpp"
 #include "crossdock/tensor.hpp"
+#include "device/rows.hpp"
 #include "plan/inbound.hpp"
 
 namespace crossdock::exchange {
@@ -18,9 +19,11 @@ struct CargoSizes {
   std::size_t scales = 0;
   std::size_t row = 0;
 
-  /// On the wire a token is its index, then its parts in the order above.
-  [[nodiscard]] std::size_t wireBytes() const {
-    return base::roundUp(sizeof(std::int32_t) + ids + weights + scales + row, alignof(std::int32_t));
+  /// On the wire a token is its index, then its parts in the order above. A long row is aligned for vector loads.
+  [[nodiscard]] std::size_t rowOffset() const { return aligned(sizeof(std::int32_t) + ids + weights + scales); }
+  [[nodiscard]] std::size_t wireBytes() const { return rowOffset() + aligned(row); }
+  [[nodiscard]] std::size_t aligned(std::size_t bytes) const {
+    return row >= 2048 ? base::roundUp(bytes, 32) : base::roundUp(bytes, alignof(std::int32_t));
   }
 };
 
@@ -38,11 +41,13 @@ struct TokenView {
     token.ids = wire + sizeof token.index;
     token.weights = token.ids + sizes.ids;
     token.scales = token.weights + sizes.weights;
-    token.row = token.scales + sizes.scales;
+    token.row = wire + sizes.rowOffset();
     return token;
   }
 
   void toWire(std::byte* wire, const CargoSizes& sizes) const {
+    std::byte* const target = wire + sizes.rowOffset();
+    device::copyRow(row, {&target, 1}, sizes.row, device::Store::kCached);
     const auto put = [&](const void* part, std::size_t bytes) {
       base::copyBytes(wire, part, bytes);
       wire += bytes;
@@ -51,7 +56,6 @@ struct TokenView {
     put(ids, sizes.ids);
     put(weights, sizes.weights);
     put(scales, sizes.scales);
-    put(row, sizes.row);
   }
 };
 

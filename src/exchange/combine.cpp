@@ -33,7 +33,7 @@ void Combine::prepare() {
              .members = std::vector<Readable>(paths().members.size())};
   recipe_.reduction.perRank = options_.reduction.perRank || !perExpert;
   recipe_.members.front() = {rows_.row(0), rows_.strideBytes(), !perExpert};
-  for (Summer& summer : context().summers) summer.prepare(recipe_);
+  for (Summer& summer : context().summers) summer.prepare(recipe_, options_.biases.size());
 
   const std::int64_t tokens = route_.tokens();
   result_.rows = options_.out ? *options_.out
@@ -256,7 +256,7 @@ bool Combine::sumSlice() {
     const device::IeeeMode mode;
     for (std::int64_t token = first; token < last; ++token) {
       const plan::Slot* slots = slots_ + token * topk;
-      context().summers[worker].total(slots, weights != nullptr ? weights + token * topk : nullptr, partsOf(token),
+      context().summers[worker].total({slots, weights != nullptr ? weights + token * topk : nullptr, partsOf(token)},
                                       options_.biases, token, result_.rows.row(token), store);
       if (result_.slotValues) gatherValues(recipe_, slots, valuesOf(token));
     }

@@ -38,7 +38,7 @@ std::shared_ptr<const plan::Atlas> Context::atlasFor(const Placement& placement)
 std::int64_t Context::sliceOf(std::size_t itemBytes) const {
   // The network moves only between slices, so they are short when there is one.
   const std::size_t bytes =
-      (mesh->network() != nullptr ? std::size_t{1} << 20 : std::size_t{16} << 20) * workers.threads();
+      (mesh->network() != nullptr ? std::size_t{3} << 20 : std::size_t{16} << 20) * workers.threads();
   constexpr std::size_t kLeastItemBytes = 256;  // Even an empty item takes time.
   return static_cast<std::int64_t>(
       std::max<std::size_t>(bytes / std::max(itemBytes, kLeastItemBytes), workers.threads()));

@@ -84,7 +84,7 @@ bool Delivery::rowsAreDone() const {
 
 bool Delivery::advance() {
   // Tokens leave before any header has come, so that a small batch costs one network hop.
-  bool moved = refusals_.empty() && ship();
+  bool moved = phase() != Phase::kRows && ship();
   if (phase() == Phase::kHeaders) {
     if (!allAgree()) return moved;
     sendGrants();
@@ -102,7 +102,9 @@ bool Delivery::advance() {
   }
   moved = forward() || moved;
   if (phase() == Phase::kRows) {
+    // Scattering hides the fetch of its tokens behind its stores, and packing then finds them in the cache.
     moved = writeOwnSlice() || moved;
+    moved = ship() || moved;
     if (!rowsAreDone()) return moved;
     tellNode(MessageType::kDone);
     enter(Phase::kDone);
@@ -132,6 +134,7 @@ void Delivery::listBlockers(std::vector<int>& ranks) const {
 }
 
 bool Delivery::ship() {
+  if (shipped_.empty() || !refusals_.empty()) return false;
   const std::size_t wireBytes = sizes_.wireBytes();
   std::size_t total = 0;
   for (std::size_t gateway = 0; gateway < shipped_.size(); ++gateway) {

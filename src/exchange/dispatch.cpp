@@ -174,8 +174,7 @@ void Dispatch::placeForwarded(std::size_t index, std::int32_t position, const To
   plan::Leg& leg = tables_->legs[index];
   const std::size_t topk = tables_->topk;
   if (token.index < position) throw Error(ErrorCode::kProtocol, "it sent an impossible token index");
-  cursors_[index].place({reinterpret_cast<const std::int32_t*>(token.ids), topk}, tables_->topk,
-                        &leg.slots[position * topk]);
+  cursors_[index].place({reinterpret_cast<const std::int32_t*>(token.ids), topk}, &leg.slots[position * topk]);
   if (cargo_.weights) base::copyBytes(&leg.weights[position * topk], token.weights, sizes_.weights);
   if (position + 1 == leg.tokens && !cursors_[index].exhausted()) {
     throw Error(ErrorCode::kProtocol, "it sent fewer rows than it announced");

@@ -97,12 +97,10 @@ void Engine::drive(Lock& lock, const Yields& yields) {
   do {
     outcome = aborting_ ? runner_->abort(*call->operation_, abortCause_.value()) : runner_->resume(*call->operation_);
   } while (!outcome && !yields());
-  if (outcome) {
-    call->outcome_ = *std::move(outcome);
-    call->operation_.reset();
-  }
+  if (!outcome) return lock.lock();
+  call->outcome_ = *std::move(outcome);
+  call->operation_.reset();
   lock.lock();
-  if (!outcome) return;
   queue_.pop_front();
   call->done_.store(true, std::memory_order_release);
   if (waiters_ > 0) turn_.notify_all();

@@ -74,19 +74,21 @@ void Output::deliver(const plan::RouteTables& route, std::span<const std::uint8_
 
 Tensor Output::gatherWeights(const plan::RouteTables& route, std::span<const std::uint8_t> lost) const {
   const bool perExpert = route.shape.layout == Layout::kExpert;
-  Tensor tensor = Tensor::empty(DType::kFP32, route.inbound.extent.rows, perExpert ? 1 : route.topk);
+  // Other ranks' slots go to element -1, which spares a branch. Sixteen spare rows keep the rest aligned.
+  constexpr std::int64_t kSpareRows = 16;
+  Tensor tensor = Tensor::empty(DType::kFP32, route.inbound.extent.rows + kSpareRows, perExpert ? 1 : route.topk);
+  tensor.data = tensor.row(kSpareRows);
+  tensor.rows -= kSpareRows;
   auto* const out = tensor.row<float>(0);
   std::fill(out, tensor.row<float>(tensor.rows), 0.0F);
   const float* const sent = at<float>(planes_.weights);
   const std::int32_t* const rows = route.records.slotRows.data();
   const auto& starts = route.inbound.sourceStarts;
-  const std::size_t topk = route.topk;
-  float discarded = 0;
+  const std::int64_t topk = route.topk;
   for (std::size_t source = 0; source < lost.size(); ++source) {
     if (lost[source] != 0) continue;
-    for (std::size_t i = starts[source] * topk; i < starts[source + 1] * topk; ++i) {
-      float* const place = perExpert ? out + std::max(rows[i], 0) : out + i;
-      *(rows[i] < 0 ? &discarded : place) = sent[i];
+    for (std::int64_t i = starts[source] * topk; i < starts[source + 1] * topk; ++i) {
+      out[perExpert ? rows[i] : i | (rows[i] >> 31)] = sent[i];
     }
   }
   return tensor;

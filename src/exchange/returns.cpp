@@ -29,7 +29,8 @@ std::size_t Returner::pack(Context& context, const float* weights) {
     const plan::Slot* slots = &leg_.slots[packed_ * topk];
     if (withValues_) gatherValues(recipe_, slots, values.data());
     base::copyBytes(room.data() + used, values.data(), valueBytes);
-    summer.writeParts(slots, weights != nullptr ? weights + packed_ * topk : nullptr, room.data() + used + valueBytes);
+    summer.writeParts({slots, weights != nullptr ? weights + packed_ * topk : nullptr},
+                      room.data() + used + valueBytes);
     used += bytes;
   }
   return used;
@@ -48,20 +49,16 @@ Collector::Collector(Context& context, std::uint64_t call, const plan::RouteTabl
       call_(call),
       paths_(context.paths(route.masked)),
       recipe_(recipe),
-      valueBytes_(withValues ? recipe.topk * sizeof(float) : 0) {
+      valueBytes_(withValues ? recipe.topk * sizeof(float) : 0),
+      remoteSlots_(recipe.topk) {
   feeds_.reserve(paths_.gateways.size());
   for (const int gateway : paths_.gateways) feeds_.push_back({.gateway = gateway});
   if (!paths_.isDirect) return;
   for (const plan::Slot& slot : route.legs.front().slots) {
-    Feed* feed = feedOf(slot);
-    if (feed == nullptr) continue;
-    if (slot.leads != 0) feed->owedBytes += valueBytes_;
-    if (slot.leads != 0 || !recipe.reduction.perRank) feed->owedBytes += recipe.rowBytes;
+    if (slot.rank < 0 || slot.member >= 0) continue;
+    if (slot.leads != 0) feedOf(slot).owedBytes += valueBytes_;
+    if (slot.leads != 0 || !recipe.reduction.perRank) feedOf(slot).owedBytes += recipe.rowBytes;
   }
-}
-
-Collector::Feed* Collector::feedOf(const plan::Slot& slot) {
-  return slot.rank >= 0 && slot.member < 0 ? &feeds_[paths_.gatewayIndexOf[slot.rank]] : nullptr;
 }
 
 bool Collector::hoard() {
@@ -95,30 +92,37 @@ bool Collector::refill(Feed& feed) {
 }
 
 bool Collector::take(const plan::Slot* slots, const std::byte** parts, float* values) {
+  const int everySlot = !recipe_.reduction.perRank || valueBytes_ != 0 ? 1 : 0;
+  std::size_t count = 0;
   for (std::size_t k = 0; k < recipe_.topk; ++k) {
-    Feed* feed = feedOf(slots[k]);
-    if (feed != nullptr && feed->unread.empty() && !refill(*feed)) {
-      blocker_ = feed->gateway;
+    remoteSlots_[count] = k;
+    count +=
+        static_cast<int>(slots[k].rank >= 0) & static_cast<int>(slots[k].member < 0) & (everySlot | slots[k].leads);
+  }
+  const std::span remote(remoteSlots_.data(), count);
+  for (const std::size_t k : remote) {
+    Feed& feed = feedOf(slots[k]);
+    if (feed.unread.empty() && !refill(feed)) {
+      blocker_ = feed.gateway;
       return false;
     }
   }
   blocker_.reset();
   ++takes_;
-  for (std::size_t k = 0; k < recipe_.topk; ++k) {
-    Feed* feed = feedOf(slots[k]);
-    if (feed == nullptr) continue;
-    base::blaming(feed->gateway, [&] {
-      if (std::exchange(feed->lastTake, takes_) != takes_) {
-        feed->values = feed->unread.take(valueBytes_).data();
-        if (recipe_.nodeParts) feed->nodePart = feed->unread.take(recipe_.rowBytes).data();
+  for (const std::size_t k : remote) {
+    Feed& feed = feedOf(slots[k]);
+    base::blaming(feed.gateway, [&] {
+      if (std::exchange(feed.lastTake, takes_) != takes_) {
+        feed.values = feed.unread.take(valueBytes_).data();
+        if (recipe_.nodeParts) feed.nodePart = feed.unread.take(recipe_.rowBytes).data();
       }
       if (recipe_.nodeParts) {
-        parts[k] = feed->nodePart;
+        parts[k] = feed.nodePart;
       } else if (slots[k].leads != 0 || !recipe_.reduction.perRank) {
-        parts[k] = feed->unread.take(recipe_.rowBytes).data();
+        parts[k] = feed.unread.take(recipe_.rowBytes).data();
       }
     });
-    if (valueBytes_ != 0) std::memcpy(values + k, feed->values + k * sizeof(float), sizeof(float));
+    if (valueBytes_ != 0) std::memcpy(values + k, feed.values + k * sizeof(float), sizeof(float));
   }
   return true;
 }

@@ -71,7 +71,7 @@ class Collector {
   [[nodiscard]] bool owes(const Feed& feed) const {
     return feed.hoard.size() < feed.owedBytes && context_.masked[feed.gateway] == 0;
   }
-  [[nodiscard]] Feed* feedOf(const plan::Slot& slot);
+  [[nodiscard]] Feed& feedOf(const plan::Slot& remote) { return feeds_[paths_.gatewayIndexOf[remote.rank]]; }
   bool refill(Feed& feed);
 
   Context& context_;
@@ -79,6 +79,7 @@ class Collector {
   const plan::Paths& paths_;
   const Recipe& recipe_;
   const std::size_t valueBytes_;
+  plan::Table<std::size_t> remoteSlots_;
   std::vector<Feed> feeds_;
   std::uint64_t takes_ = 0;
   std::optional<int> blocker_;

@@ -33,9 +33,6 @@ std::optional<Outcome> Runner::resume(Operation& operation) {
                  fmt::format("the exchange is broken until shrink() or a rebuild: {}", broken_->what()),
                  broken_->ranks(), broken_->reporter());
   }
-  const auto finished = [&] {
-    return operation.phase() == Phase::kFlush && context_->mesh->calls().undrained().empty();
-  };
   try {
     if (!begun_) {
       idleSince_ = now_ = Clock::now();
@@ -44,8 +41,8 @@ std::optional<Outcome> Runner::resume(Operation& operation) {
       begun_ = true;
       operation.begin();
     }
-    if (!step(operation, false) && !finished()) pause(operation);
-    if (!finished()) return std::nullopt;
+    if (!step(operation, false) && !isFinished(operation)) pause(operation);
+    if (!isFinished(operation)) return std::nullopt;
     // A rank that was given up on while it was stopped may find all the messages that it needs, but must still fail.
     if (context_->mesh->home().alarmed()) look(&operation);
     supervisor_.heedNotices(operation);
@@ -59,12 +56,16 @@ std::optional<Outcome> Runner::resume(Operation& operation) {
   return operation.takeOutcome();
 }
 
+bool Runner::isFinished(const Operation& operation) const {
+  return operation.phase() == Phase::kFlush && context_->mesh->calls().undrained().empty();
+}
+
 bool Runner::step(Operation& operation, bool mustLook) {
   Mesh& mesh = *context_->mesh;
   bool progressed = operation.step();
   progressed = mesh.flush() || progressed;
   // What arrives may be for a later call, so it ends a sleep but does not restart the deadline.
-  bool moved = mesh.receive() || progressed;
+  bool moved = (!isFinished(operation) && mesh.receive()) || progressed;
   now_ = Clock::now();
   if (moved) idleSince_ = now_;
   if (progressed) supervisor_.noteProgress(now_);

@@ -49,6 +49,7 @@ class Runner {
  private:
   using Time = Watch::Time;
 
+  [[nodiscard]] bool isFinished(const Operation& operation) const;
   bool step(Operation& operation, bool mustLook);
   void pause(Operation& operation);
   void look(const Operation* operation);

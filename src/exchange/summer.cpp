@@ -11,82 +11,89 @@ using device::Term;
 using plan::RankGroup;
 using plan::Slot;
 
-void Summer::prepare(const Recipe& recipe) {
+// Two identities save work here. A sum of one rounded sum is that sum, to any later sum. And a sum of rounded sums is
+// never -0, so rounding it again as the only term of a result changes no bit either.
+
+void Summer::prepare(const Recipe& recipe, std::size_t biases) {
   recipe_ = &recipe;
-  slotTerms_.resize(recipe.topk);
+  // Lists are built by writing each candidate and keeping some, since which slots belong is too random to branch on.
+  terms_.resize(biases + recipe.topk + 1);
+  nodeTerms_.resize(recipe.topk + 1);
   groups_.resize(2 * recipe.topk);
-  if (!recipe.reduction.perRank) return;
-  // A sum for each of a token's ranks, and one for each node that has several.
-  const auto rows = 2 * std::min<std::int64_t>(static_cast<std::int64_t>(recipe.topk), recipe.topology->ranks());
+  if (!recipe.reduction.perNode) return;
+  const auto rows = std::min<std::int64_t>(static_cast<std::int64_t>(recipe.topk), recipe.topology->nodes());
   const auto cols = static_cast<std::int64_t>(base::roundUp<std::size_t>(recipe.rowBytes, 64));
-  if (scratch_.rows < rows || scratch_.cols < cols) {
-    scratch_ = Tensor::empty(DType::kUInt8, std::max(rows, scratch_.rows), std::max(cols, scratch_.cols));
+  if (nodeSums_.rows < rows || nodeSums_.cols < cols) {
+    nodeSums_ = Tensor::empty(DType::kUInt8, std::max(rows, nodeSums_.rows), std::max(cols, nodeSums_.cols));
   }
 }
 
-std::byte* Summer::takeScratch() { return scratch_.row(scratchUsed_++); }
-
-void Summer::sum(std::span<const Term> terms, std::byte* out, Store store) const {
-  device::sumRows(recipe_->dtype, terms, out, recipe_->cols, store);
+void Summer::sum(const Term* first, const Term* last, std::byte* out, Store store) const {
+  device::sumRows(recipe_->dtype, {first, last}, out, recipe_->cols, store);
 }
 
-const std::byte* Summer::rankSum(const Slot* slots, std::int32_t first, const float* weights, std::byte* out) {
-  const Readable& member = recipe_->members[slots[first].member];
-  if (member.summed) return rowOf(slots[first]);
-  std::size_t count = 0;
-  for (std::size_t k = first; k < recipe_->topk; ++k) {
-    const bool here = slots[k].rank == slots[first].rank;
-    slotTerms_[count] = {member.rows + (here ? slots[k].row : 0) * member.stride,
-                         weights != nullptr ? weights[k] : 1.0F};
-    count += here ? 1 : 0;
+void Summer::writePart(Term* first, const Term* last, std::byte* out) const {
+  if (last - first == 1 && first->group == 0)
+    return device::copyRow(first->row, {&out, 1}, recipe_->rowBytes, Store::kCached);
+  if (first != last && first->group == last - first) first->group = 0;
+  sum(first, last, out, Store::kCached);
+}
+
+Term* Summer::appendRank(const Token& token, std::int32_t first, Term* out) const {
+  const Slot& leader = token.slots[first];
+  if (leader.member < 0 || recipe_->members[leader.member].summed) {
+    *out = {leader.member < 0 ? token.parts[first] : rowOf(leader)};
+    return out + 1;
   }
-  if (out == nullptr) out = takeScratch();
-  sum({slotTerms_.data(), count}, out);
+  const Readable& member = recipe_->members[leader.member];
+  std::uint32_t count = 0;
+  for (std::size_t k = 0; k < recipe_->topk; ++k) {
+    const std::uint32_t here = token.slots[k].rank == leader.rank ? 1 : 0;
+    out[count] = {member.rows + std::size_t{token.slots[k].row * here} * member.stride, token.weightOf(k)};
+    count += here;
+  }
+  out->group = count;
+  return out + count;
+}
+
+Term* Summer::appendRanks(const Token& token, std::span<const RankGroup> groups, Term* out) const {
+  for (const RankGroup& group : groups) out = appendRank(token, group.slot, out);
   return out;
 }
 
-void Summer::gatherRanks(std::span<const RankGroup> groups, const Slot* slots, const float* weights,
-                         const std::byte* const* parts, std::vector<Term>& terms) {
-  for (const RankGroup& group : groups) {
-    terms.push_back({slots[group.slot].member < 0 ? parts[group.slot] : rankSum(slots, group.slot, weights, nullptr)});
-  }
+std::span<const RankGroup> Summer::groupsOf(const Token& token) {
+  return plan::orderGroups({token.slots, recipe_->topk}, recipe_->reduction, *recipe_->topology, groups_.data());
 }
 
-void Summer::total(const Slot* slots, const float* weights, const std::byte* const* parts,
-                   std::span<const Tensor> biases, std::int64_t token, std::byte* out, Store store) {
-  finalTerms_.clear();
-  for (const Tensor& bias : biases) finalTerms_.push_back({bias.row(token)});
+void Summer::total(const Token& token, std::span<const Tensor> biases, std::int64_t index, std::byte* out,
+                   Store store) {
+  Term* last = terms_.data();
+  for (const Tensor& bias : biases) *last++ = {bias.row(index)};
   if (!recipe_->reduction.perRank) {
     for (std::size_t k = 0; k < recipe_->topk; ++k) {
-      if (slots[k].rank < 0) continue;
-      finalTerms_.push_back({slots[k].member < 0 ? parts[k] : rowOf(slots[k]), weights != nullptr ? weights[k] : 1.0F});
+      const Slot& slot = token.slots[k];
+      if (slot.rank >= 0) *last++ = {slot.member < 0 ? token.parts[k] : rowOf(slot), token.weightOf(k)};
     }
-    return sum(finalTerms_, out, store);
+    return sum(terms_.data(), last, out, store);
   }
 
-  // Rounding a sum that is already rounded changes no bit that a later sum could show, so a node's sum is skipped
-  // when it has one term, or is the final sum's only one.
-  scratchUsed_ = 0;
-  std::span<const RankGroup> groups =
-      plan::orderGroups({slots, recipe_->topk}, recipe_->reduction, *recipe_->topology, groups_.data());
-  while (!groups.empty()) {
+  std::int64_t nodeSums = 0;
+  for (std::span<const RankGroup> groups = groupsOf(token); !groups.empty();) {
     std::size_t size = 1;
     while (size < groups.size() && groups[size].nodeKey == groups.front().nodeKey) ++size;
-    const bool alone = finalTerms_.empty() && size == groups.size();
-    if (recipe_->nodeParts && slots[groups.front().slot].member < 0) {
-      finalTerms_.push_back({parts[groups.front().slot]});
+    const bool alone = last == terms_.data() && size == groups.size();
+    if (recipe_->nodeParts && token.slots[groups.front().slot].member < 0) {
+      *last++ = {token.parts[groups.front().slot]};
     } else if (!recipe_->reduction.perNode || size == 1 || alone) {
-      gatherRanks(groups.first(size), slots, weights, parts, finalTerms_);
+      last = appendRanks(token, groups.first(size), last);
     } else {
-      rankTerms_.clear();
-      gatherRanks(groups.first(size), slots, weights, parts, rankTerms_);
-      std::byte* nodeSum = takeScratch();
-      sum(rankTerms_, nodeSum);
-      finalTerms_.push_back({nodeSum});
+      std::byte* nodeSum = nodeSums_.row(nodeSums++);
+      sum(nodeTerms_.data(), appendRanks(token, groups.first(size), nodeTerms_.data()), nodeSum, Store::kCached);
+      *last++ = {nodeSum};
     }
     groups = groups.subspan(size);
   }
-  sum(finalTerms_, out, store);
+  sum(terms_.data(), last, out, store);
 }
 
 std::size_t Summer::countParts(const Slot* slots) const {
@@ -96,34 +103,27 @@ std::size_t Summer::countParts(const Slot* slots) const {
   });
 }
 
-void Summer::writeParts(const Slot* slots, const float* weights, std::byte* out) {
-  if (recipe_->nodeParts) {
-    scratchUsed_ = 0;
-    const auto groups =
-        plan::orderGroups({slots, recipe_->topk}, recipe_->reduction, *recipe_->topology, groups_.data());
-    if (groups.size() != 1) {
-      rankTerms_.clear();
-      for (const RankGroup& group : groups) rankTerms_.push_back({rankSum(slots, group.slot, weights, nullptr)});
-      return sum(rankTerms_, out);
-    }
-  }
+void Summer::writeParts(const Token& token, std::byte* out) {
+  Term* const first = terms_.data();
+  if (recipe_->nodeParts) return writePart(first, appendRanks(token, groupsOf(token), first), out);
   const bool perRank = recipe_->reduction.perRank;
   for (std::int32_t k = 0; k < static_cast<std::int32_t>(recipe_->topk); ++k) {
-    if (perRank ? slots[k].leads == 0 : slots[k].rank < 0) continue;
-    const std::byte* part = perRank ? rankSum(slots, k, weights, out) : rowOf(slots[k]);
-    if (part != out) device::copyRow(part, {&out, 1}, recipe_->rowBytes, Store::kCached);
+    if (perRank ? token.slots[k].leads == 0 : token.slots[k].rank < 0) continue;
+    *first = {rowOf(token.slots[k])};
+    writePart(first, perRank ? appendRank(token, k, first) : first + 1, out);
     out += recipe_->rowBytes;
   }
 }
 
 void Summer::presum(const std::int32_t* rows, const float* weights, std::byte* out, Store store) {
   const Readable& own = recipe_->members.front();
-  std::size_t count = 0;
+  Term* last = terms_.data();
   for (std::size_t k = 0; k < recipe_->topk; ++k) {
-    slotTerms_[count] = {own.rows + std::max(rows[k], 0) * own.stride, weights != nullptr ? weights[k] : 1.0F};
-    count += rows[k] >= 0 ? 1 : 0;
+    const std::int32_t absent = rows[k] >> 31;
+    *last = {own.rows + (rows[k] & ~absent) * own.stride, weights != nullptr ? weights[k] : 1.0F};
+    last += 1 + absent;
   }
-  sum({slotTerms_.data(), count}, out, store);
+  sum(terms_.data(), last, out, store);
 }
 
 }  // namespace crossdock::exchange

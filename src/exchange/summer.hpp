@@ -35,19 +35,28 @@ struct Recipe {
   std::vector<Readable> members{};
 };
 
-/// Works out one token's sums with the one kernel. Sums within sums go through rows that stay in the cache.
-/// Each thread has its own, and keeps a device::IeeeMode while using it. `weights` are a token's K, or null.
+/// Works out one token's sums with the one kernel, whose inner sums are the ranks'. A node's sum goes through a row
+/// that stays in the cache. Each thread has its own, and keeps a device::IeeeMode while using it.
 class Summer {
  public:
-  void prepare(const Recipe& recipe);
+  /// K of each.
+  struct Token {
+    const plan::Slot* slots;
+    const float* weights;                     ///< May be null.
+    const std::byte* const* parts = nullptr;  ///< For a remote slot that is a term or leads its rank: its part.
 
-  /// The token's result. `parts[k]` is the part that slot k is in, or begins, if that slot is remote.
-  void total(const plan::Slot* slots, const float* weights, const std::byte* const* parts,
-             std::span<const Tensor> biases, std::int64_t token, std::byte* out, device::Store store);
+    [[nodiscard]] float weightOf(std::size_t slot) const { return weights != nullptr ? weights[slot] : 1.0F; }
+  };
+
+  void prepare(const Recipe& recipe, std::size_t biases);
+
+  /// The result for token number `index`.
+  void total(const Token& token, std::span<const Tensor> biases, std::int64_t index, std::byte* out,
+             device::Store store);
 
   /// For a gateway, whose slots are all in its node.
   [[nodiscard]] std::size_t countParts(const plan::Slot* slots) const;
-  void writeParts(const plan::Slot* slots, const float* weights, std::byte* out);
+  void writeParts(const Token& token, std::byte* out);
 
   /// For an owner: the sum of one record's own `rows`, of which those that are -1 belong to other ranks.
   void presum(const std::int32_t* rows, const float* weights, std::byte* out, device::Store store);
@@ -57,21 +66,19 @@ class Summer {
     const Readable& member = recipe_->members[slot.member];
     return member.rows + static_cast<std::size_t>(member.summed ? slot.record : slot.row) * member.stride;
   }
-  [[nodiscard]] std::byte* takeScratch();
-  void sum(std::span<const device::Term> terms, std::byte* out, device::Store store = device::Store::kCached) const;
+  [[nodiscard]] std::span<const plan::RankGroup> groupsOf(const Token& token);
+  void sum(const device::Term* first, const device::Term* last, std::byte* out, device::Store store) const;
+  void writePart(device::Term* first, const device::Term* last, std::byte* out) const;
 
-  // Each returns where the sum is: in `out` if it had to be computed there, or in scratch if `out` is null.
-  const std::byte* rankSum(const plan::Slot* slots, std::int32_t first, const float* weights, std::byte* out);
-  void gatherRanks(std::span<const plan::RankGroup> groups, const plan::Slot* slots, const float* weights,
-                   const std::byte* const* parts, std::vector<device::Term>& terms);
+  // These write the terms of ranks' sums at `out`, scribble on one more, and return their end.
+  device::Term* appendRank(const Token& token, std::int32_t first, device::Term* out) const;
+  device::Term* appendRanks(const Token& token, std::span<const plan::RankGroup> groups, device::Term* out) const;
 
   const Recipe* recipe_ = nullptr;
-  std::vector<device::Term> slotTerms_;
-  std::vector<device::Term> rankTerms_;
-  std::vector<device::Term> finalTerms_;
+  std::vector<device::Term> terms_;
+  std::vector<device::Term> nodeTerms_;
   std::vector<plan::RankGroup> groups_;
-  Tensor scratch_;
-  std::int64_t scratchUsed_ = 0;
+  Tensor nodeSums_;
 };
 
 }  // namespace crossdock::exchange

@@ -16,8 +16,9 @@ namespace crossdock::net {
 /// One rank's pipes to the ranks of other nodes, in one registered region whose size depends on the topology alone.
 class Network {
  public:
-  /// Between a source and its forwarder. Writes of this size run at full speed on TCP and on EFA.
-  static constexpr RingShape kRowRing{8, (std::size_t{256} << 10) + 4096};
+  /// Between a source and its forwarder. Writes of 256 KiB of rows, with their ids, run at full speed on TCP and on
+  /// EFA. More slots only push the rows out of the cache.
+  static constexpr RingShape kRowRing{4, std::size_t{264} << 10};
   /// Between other ranks, which exchange only headers unless a call is masked.
   static constexpr RingShape kHeaderRing{4, std::size_t{16} << 10};
   static constexpr RingShape kWatchRing{4, std::size_t{1} << 10};

@@ -73,45 +73,32 @@ void Cursors::shift(const Outbound& outbound, const Paths& paths, std::span<Slot
   }
 }
 
-void Cursors::place(std::span<const std::int32_t> ids, int topk, Slot* slots) {
-  if (layout_ == Layout::kExpert) {
-    placeAll<true>(ids, topk, slots);
-  } else {
-    placeAll<false>(ids, topk, slots);
-  }
-}
-
-template <bool kPerExpert>
-void Cursors::placeAll(std::span<const std::int32_t> ids, int topk, Slot* slots) {
+void Cursors::place(std::span<const std::int32_t> ids, Slot* slots) {
   const Atlas& atlas = *atlas_;
-  const std::size_t reach = members_.size();
-  Member* const members = members_.data();
-  Span* const experts = experts_.data();
-  std::int32_t token = token_;
-  for (const std::int32_t* id = ids.data(); id != ids.data() + ids.size(); ++token) {
-    for (const std::int32_t* end = id + topk; id != end; ++id, ++slots) {
-      if (!atlas.isId(*id)) reject("it sent an expert id out of range");
-      const Atlas::Entry entry = atlas[*id];
-      if (static_cast<std::size_t>(entry.member) < reach && members[entry.member].granted) {
-        Member& member = members[entry.member];
-        const std::int16_t leads = member.lastToken != token ? 1 : 0;
-        const std::int32_t record = member.records.next - 1 + leads;
-        if (record >= member.records.end) reject("it sent more tokens than it announced");
-        member.lastToken = token;
-        member.records.next = record + 1;
-        std::int32_t row = record;
-        if constexpr (kPerExpert) {
-          if (experts[entry.position].next == experts[entry.position].end)
-            reject("it sent more rows than it announced");
-          row = experts[entry.position].next++;
-        }
-        *slots = {entry.rank, row, record, static_cast<std::int16_t>(entry.member), leads};
-      } else {
-        *slots = kEmptySlot;
-      }
-    }
+  reachable_.resize(ids.size());
+  std::size_t count = 0;
+  for (std::size_t k = 0; k < ids.size(); ++k) {
+    if (!atlas.isId(ids[k])) reject("it sent an expert id out of range");
+    slots[k] = kEmptySlot;
+    reachable_[count] = k;
+    count += static_cast<std::size_t>(atlas[ids[k]].member) < members_.size() ? 1 : 0;
   }
-  token_ = token;
+
+  ++token_;
+  for (const std::size_t k : std::span(reachable_.data(), count)) {
+    const Atlas::Entry& entry = atlas[ids[k]];
+    Member& member = members_[entry.member];
+    const std::int16_t leads = std::exchange(member.lastToken, token_) != token_ ? 1 : 0;
+    if (member.records.end - member.records.next < leads) reject("it sent more tokens than it announced");
+    const std::int32_t record = (member.records.next += leads) - 1;
+    std::int32_t row = record;
+    if (layout_ == Layout::kExpert) {
+      Span& rows = experts_[entry.position];
+      if (rows.next == rows.end) reject("it sent more rows than it announced");
+      row = rows.next++;
+    }
+    slots[k] = {entry.rank, row, record, static_cast<std::int16_t>(entry.member), leads};
+  }
 }
 
 bool Cursors::exhausted() const {

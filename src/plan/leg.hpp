@@ -34,9 +34,9 @@ class Cursors {
 
   /// For the holder's own leg, whose `slots` Outbound has numbered from 0. Throws kProtocol unless the grants match.
   void shift(const Outbound& outbound, const Paths& paths, std::span<Slot> slots) const;
-  /// For a forwarded leg: fills a slot per id, for its next tokens. Throws kProtocol for a bad id, or one past its
+  /// For a forwarded leg: fills a slot per id, for its next token. Throws kProtocol for a bad id, or one past its
   /// grant.
-  void place(std::span<const std::int32_t> ids, int topk, Slot* slots);
+  void place(std::span<const std::int32_t> ids, Slot* slots);
   /// Whether every granted row has been dealt, so that none is left unwritten.
   [[nodiscard]] bool exhausted() const;
 
@@ -50,13 +50,12 @@ class Cursors {
     std::int32_t lastToken = -1;
     bool granted = false;
   };
-  template <bool kPerExpert>
-  void placeAll(std::span<const std::int32_t> ids, int topk, Slot* slots);
 
   const Atlas* atlas_;
   Layout layout_;
   std::vector<Member> members_;
   std::vector<Span> experts_;
+  Table<std::size_t> reachable_;
   std::int32_t token_ = 0;
 };
 

@@ -35,7 +35,8 @@ void readIds(const Tensor& tensor, int experts, std::int32_t* __restrict out) {
     signs |= (id + 1) | (static_cast<Unsigned>(experts) - 1 - id);
     out[i] = static_cast<std::int32_t>(id);
   }
-  for (std::int64_t i = 0; static_cast<Id>(signs) < 0; ++i) {
+  if (static_cast<Id>(signs) >= 0) return;
+  for (std::int64_t i = 0; i < count; ++i) {
     const Id id = idAt(in + i * sizeof(Id));
     if (id < -1 || id >= experts) rejectId(i / tensor.cols, i % tensor.cols, id, experts);
   }
@@ -82,11 +83,16 @@ Outbound::Outbound(const Tensor& expertIds, const Atlas& atlas, const Paths& pat
   if (shipments.empty()) return;
   const std::size_t typical = std::min<std::size_t>(tokens, 2 * ids.size() / shipments.size());
   for (auto& shipment : shipments) shipment.reserve(typical);
+  std::vector<std::int32_t> remoteRanks(topk);
   const Slot* slot = slots.data();
   for (std::int32_t token = 0; token < tokens; ++token) {
+    std::size_t count = 0;
     for (const Slot* end = slot + topk; slot != end; ++slot) {
-      if (slot->leads == 0 || slot->member >= 0) continue;
-      auto& shipment = shipments[paths.gatewayIndexOf[slot->rank]];
+      remoteRanks[count] = slot->rank;
+      count += slot->leads & static_cast<int>(slot->member < 0);
+    }
+    for (const std::int32_t rank : std::span(remoteRanks.data(), count)) {
+      auto& shipment = shipments[paths.gatewayIndexOf[rank]];
       if (shipment.empty() || shipment.back() != token) shipment.push_back(token);
     }
   }

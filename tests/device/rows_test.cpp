@@ -50,13 +50,21 @@ TEST(Rows, AcceptNullPointersWhenThereIsNothingToDo) {
 }
 
 /// Sums the rows of `rows` on every target and with both kinds of store.
-void expectSum(const Tensor& rows, const std::vector<float>& weights, std::size_t offset) {
+void expectSum(const Tensor& rows, const std::vector<float>& weights, std::size_t offset,
+               std::vector<std::uint32_t> groups = {}) {
+  groups.resize(rows.rows);
+  const Tensor rounded = Tensor::empty(rows.dtype, 1, 1);
   std::vector<Term> terms(rows.rows);
-  for (std::int64_t r = 0; r < rows.rows; ++r) terms[r] = {rows.row(r), weights[r]};
+  for (std::int64_t r = 0; r < rows.rows; ++r) terms[r] = {rows.row(r), weights[r], groups[r]};
   std::vector<std::uint32_t> expected(rows.cols);
   for (std::int64_t c = 0; c < rows.cols; ++c) {
     float sum = 0;
-    for (std::int64_t r = 0; r < rows.rows; ++r) sum += weights[r] * valueAt(rows, r, c);
+    for (std::int64_t r = 0; r < rows.rows; r += std::max(groups[r], 1U)) {
+      float inner = 0;
+      for (std::int64_t i = r; i < r + groups[r]; ++i) inner += weights[i] * valueAt(rows, i, c);
+      setCode(rounded, 0, 0, encode(rows.dtype, inner));
+      sum += groups[r] > 0 ? valueAt(rounded, 0, 0) : weights[r] * valueAt(rows, r, c);
+    }
     expected[c] = encode(rows.dtype, sum);
   }
 
@@ -90,6 +98,18 @@ TEST(SumRows, MatchesTheReferenceForAnySizeAlignmentAndValues) {
           expectSum(rows, weights, random() % 2 * (random() % 64));
           if (testing::Test::HasFailure()) return;
         }
+      }
+    }
+  }
+}
+
+TEST(SumRows, RoundsInnerSumsBeforeAddingThem) {
+  std::mt19937 random(4);
+  for (const DType dtype : kSummable) {
+    for (const Values values : kAllValues) {
+      for (const std::int64_t cols : {5, 300}) {
+        const Tensor rows = randomTensor(random, values, dtype, 7, cols);
+        expectSum(rows, {0.3F, 1.7F, -0.9F, 1, 0.6F, 1.1F, 0.2F}, 0, {3, 0, 0, 0, 1, 2, 0});
       }
     }
   }

@@ -21,7 +21,7 @@ class ForwardedLeg : public testing::Test {
   }
   Ids rowsFor(const Ids& ids) {
     std::vector<Slot> slots(ids.size());
-    cursors_.place(ids, 2, slots.data());
+    for (std::size_t at = 0; at < ids.size(); at += 2) cursors_.place({&ids[at], 2}, &slots[at]);
     Ids rows;
     for (const Slot& slot : slots) rows.push_back(slot.row);
     return rows;
