@@ -80,6 +80,15 @@ def _tool(*command: str) -> None:
         raise BenchError(f"{' '.join(command)} failed: {result.stderr.strip()}")
 
 
+def _await_carrier(namespace: str) -> None:
+    """The kernel marks a link as running up to a second after it is up, and libfabric ignores it until then."""
+    deadline = time.monotonic() + 30
+    while b"state UP" not in subprocess.check_output(["ip", "-n", namespace, "link", "show", _LINK]):
+        if time.monotonic() > deadline:
+            raise BenchError(f"the link in namespace {namespace} did not come up")
+        time.sleep(0.05)
+
+
 @contextmanager
 def shaped_cluster(ranks_per_node: int) -> Iterator[Cluster]:
     """Two new network namespaces, joined by a link of LINK_BITS_PER_SECOND each way and by nothing else."""
@@ -96,6 +105,8 @@ def shaped_cluster(ranks_per_node: int) -> Iterator[Cluster]:
             _tool("ip", "-n", name, "link", "set", "lo", "up")
             _tool("ip", "-n", name, "link", "set", _LINK, "up")
             _tool("tc", "-n", name, "qdisc", "add", "dev", _LINK, "root", *shaping)
+        for name in names:
+            _await_carrier(name)
         remote_shell = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "remote-shell"
         remote_shell.write_text(_REMOTE_SHELL)
         remote_shell.chmod(0o700)
