@@ -1,5 +1,5 @@
 // The memory floor: each rank writes as many rows as its tokens become, in sequence, into its own memory, and then sums
-// them. Nothing is planned, signalled or shared while the clock runs. Pages are the system's default, as a heap's are.
+// them. Nothing is planned, signalled or shared while the clock runs. Large buffers get huge pages, as in a heap.
 
 #include <algorithm>
 #include <cstring>

@@ -30,7 +30,7 @@ Mapping::Mapping(int fd, std::uint64_t offset, std::size_t bytes, OnFork onFork)
   bytes_ = {address, bytes};
   // All three are advice; a kernel that declines any of them still works.
   madvise(address, bytes, MADV_DONTDUMP);
-  if (fd < 0) madvise(address, bytes, MADV_HUGEPAGE);
+  if (fd < 0) preferHugePages(bytes_);
   if (onFork == OnFork::kDrop) madvise(address, bytes, MADV_DONTFORK);
 }
 
@@ -50,6 +50,11 @@ Mapping Mapping::shared(const Descriptor& file, std::uint64_t offset, std::size_
 }
 
 Mapping Mapping::anonymous(std::size_t bytes) { return {-1, 0, bytes, OnFork::kDrop}; }
+
+void preferHugePages(std::span<std::byte> memory) {
+  const std::size_t skip = -reinterpret_cast<std::uintptr_t>(memory.data()) % pageBytes();
+  if (skip < memory.size()) madvise(memory.data() + skip, memory.size() - skip, MADV_HUGEPAGE);
+}
 
 bool collapseToHugePage(std::byte* address) {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1, which older headers lack.

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "base/codec.hpp"
+#include "base/mapping.hpp"
 #include "crossdock/error.hpp"
 
 namespace crossdock {
@@ -44,6 +45,7 @@ Tensor Tensor::empty(DType dtype, std::int64_t rows, std::int64_t cols) {
                                                      "smaller batch or free some memory",
                                                      bytes, rows, cols));
   }
+  if (bytes >= 2 * base::kHugePageBytes) base::preferHugePages({static_cast<std::byte*>(block), bytes});
   const std::size_t skip = kAlignment - reinterpret_cast<std::uintptr_t>(block) % kAlignment;
   Tensor tensor = view(static_cast<std::byte*>(block) + skip, dtype, rows, cols);
   tensor.owner = std::shared_ptr<void>(block, [](void* memory) { std::free(memory); });
