@@ -116,7 +116,8 @@ void Supervisor::openInquiry(Time now, base::Clock::duration timeout) {
 void Supervisor::judge(const Operation& operation, Time now, base::Clock::duration timeout) {
   Inquiry::Findings findings = inquiry_.value().findings(awaited_, operation.number());
   inquiry_.reset();
-  const auto refused = select(findings.silent, [&](int rank) { return watch_[rank].failedAt.has_value(); });
+  // Not only the suspects: when a node dies, the writes to its ranks fail one after another.
+  const auto refused = select(awaited_, [&](int rank) { return watch_[rank].failedAt.has_value(); });
 
   if (!findings.unreachable.empty()) {
     const std::string& failure = watch_[findings.unreachable.front()].failure;
