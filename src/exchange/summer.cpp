@@ -49,7 +49,7 @@ Term* Summer::appendRank(const Token& token, std::int32_t first, Term* out) cons
   std::uint32_t count = 0;
   for (std::size_t k = 0; k < recipe_->topk; ++k) {
     const std::uint32_t here = token.slots[k].rank == leader.rank ? 1 : 0;
-    out[count] = {member.rows + std::size_t{token.slots[k].row * here} * member.stride, token.weightOf(k)};
+    out[count] = {member.rows + member.stride * here * token.slots[k].row, token.weightOf(k)};
     count += here;
   }
   out->group = count;

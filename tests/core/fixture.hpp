@@ -44,7 +44,7 @@ class OnEveryWire : public testing::TestWithParam<Wire> {
 };
 
 #define ON_EVERY_WIRE(Suite)                                                                   \
-  using Suite = OnEveryWire;                                                                   \
+  using Suite = OnEveryWire; /* NOLINT(bugprone-macro-parentheses): a name */                  \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Wire::kOneNode, Wire::kTcp, Wire::kChaos), \
                            testing::PrintToStringParamName())
 
