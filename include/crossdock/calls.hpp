@@ -17,6 +17,7 @@ namespace crossdock {
 struct Cargo {
   std::optional<Tensor> scales{};   ///< [T, any], any type; moved as bytes.
   std::optional<Tensor> weights{};  ///< [T, K] FP32.
+  std::int64_t tag = 0;             ///< As in DispatchOptions.
 };
 
 /// Equal on all ranks, except for the tensors' contents and `capacity`.
@@ -39,6 +40,8 @@ struct DispatchOptions {
   /// Go on without ranks that are gone or miss the deadline, and report them. Later calls on the route do likewise.
   /// A rank stays masked, and calls that are not masked fail, until shrink() or a rebuild.
   bool masked = false;
+  /// Any number. If ranks give different ones, all get kMismatch; a layer above can check its own settings with it.
+  std::int64_t tag = 0;
 };
 
 struct Dispatched {
@@ -66,6 +69,7 @@ struct CombineOptions {
   std::optional<Tensor> rowValues{};
   /// [T, hidden] with contiguous rows, to be filled in place of a new tensor. Undefined if the call throws.
   std::optional<Tensor> out{};
+  std::int64_t tag = 0;  ///< As in DispatchOptions.
 };
 
 struct Combined {

@@ -21,6 +21,11 @@ enum class Variable : std::uint8_t {
   kThreads,
   kRendezvous,
   kToken,
+  kMaxSms,
+  kIdleHeap,
+  kGpuDirect,
+  kCudaDriver,
+  kCopyRows,
 };
 
 struct VariableInfo {
@@ -38,6 +43,8 @@ struct VariableInfo {
 [[nodiscard]] std::optional<std::string> readText(Variable variable);
 [[nodiscard]] std::optional<int> readCount(Variable variable);
 [[nodiscard]] std::optional<double> readSeconds(Variable variable);
+/// 1, true, yes or on; 0, false, no or off.
+[[nodiscard]] std::optional<bool> readFlag(Variable variable);
 /// A whole number with an optional unit: K, M, G or T, or KiB, KB and so on. All are powers of 1024.
 [[nodiscard]] std::optional<std::size_t> readBytes(Variable variable);
 

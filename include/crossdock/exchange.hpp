@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "crossdock/calls.hpp"
+#include "crossdock/cuda.hpp"
 #include "crossdock/error.hpp"
 #include "crossdock/group.hpp"
 #include "crossdock/statistics.hpp"
@@ -35,6 +36,11 @@ struct ExchangeOptions {
   std::function<bool()> interrupted{};
   /// Takes the one line in which rank 0 names the provider. By default it goes to standard error.
   std::function<void(const std::string&)> log{};
+
+  /// Where all tensors of all calls lie. Either every rank gives a GPU, or none does.
+  Device device{};
+  std::optional<int> maxSms{};            ///< CROSSDOCK_MAX_SMS
+  std::optional<std::size_t> idleHeap{};  ///< CROSSDOCK_IDLE_HEAP
 };
 
 /// A call that runs in the background. It finishes whether or not anyone waits; dropping this never blocks.
@@ -44,9 +50,10 @@ class Pending {
   Pending(std::shared_ptr<exchange::Engine> engine, std::shared_ptr<exchange::Call> call)
       : engine_(std::move(engine)), call_(std::move(call)) {}
 
-  /// Whether wait() would return at once.
+  /// Whether it has finished.
   [[nodiscard]] bool ready() const;
-  /// Returns the call's result or throws its error, as often as it is asked.
+  /// Returns the call's result or throws its error, as often as it is asked. On a GPU it is the current stream that
+  /// waits, and the host only where it would in the blocking form.
   Result wait() const;
 
  private:
@@ -59,6 +66,9 @@ class Pending {
 /// The constructor, dispatch, combine, barrier and refuse are collective: all ranks call them in the same order.
 /// Bad input on one rank throws the same Error on all. Any thread may call; calls run in the order of submission.
 /// In a forked child, calls throw and destructors do nothing.
+///
+/// On a GPU, a call is put on cuda::currentStream(), and its result is valid in that stream's order. The host waits
+/// only for a barrier, a masked call, a dispatch of unknown size, and input that it has found bad; see synchronize().
 class Exchange {
  public:
   Exchange(const Group& group, const ExchangeOptions& options);
@@ -87,8 +97,13 @@ class Exchange {
                                                const CombineOptions& options = {});
 
   void barrier();
+  /// On a GPU: waits for this rank's calls and for the current stream, and throws the error of a call that nobody has
+  /// waited for. Until then every call throws it. Not collective, and does nothing on the CPU.
+  void synchronize();
   /// Stands in for this rank's next call when the caller has found its input bad: all ranks throw `reason`.
   [[noreturn]] void refuse(const std::string& reason);
+  /// Likewise for an asynchronous call of either kind: this rank too gets the error from wait().
+  [[nodiscard]] Pending<Dispatched> refuseAsync(const std::string& reason);
 
   /// An uninitialised tensor in this rank's heap, which combine reads in place. Not collective.
   [[nodiscard]] Tensor empty(DType dtype, std::int64_t rows, std::int64_t cols);
@@ -104,6 +119,13 @@ class Exchange {
   /// and earlier routes are refused. No other thread may use the exchange meanwhile.
   std::vector<int> shrink(const std::optional<std::vector<int>>& survivors = std::nullopt);
 
+  /// Leaves other ranks out of the masked calls that this rank submits from now on, as if they had missed a deadline.
+  /// Not collective. Each is cut off, and its exchange breaks unless it masks this rank too. Having skipped calls, it
+  /// can come back only in a new exchange.
+  void mask(const std::vector<int>& ranks);
+  /// Ascending: those given to mask(), and those that finished calls have lost.
+  [[nodiscard]] std::vector<int> maskedRanks() const;
+
   /// The default placement of later dispatches. Not collective, but a dispatch checks that all ranks agree.
   void setPlacement(const Placement& placement);
   /// How long a wait may see no progress.
@@ -118,6 +140,9 @@ class Exchange {
   [[nodiscard]] int nodes() const;
   /// Per rank: its node. Nodes are numbered by their lowest rank.
   [[nodiscard]] std::vector<int> nodeOfRank() const;
+  [[nodiscard]] Device device() const;
+  /// The stream of asynchronous calls; null on the CPU. It ends with the exchange, or with shrink().
+  [[nodiscard]] cuda::Stream commStream() const;
   [[nodiscard]] Transport transport() const;
   [[nodiscard]] Statistics statistics() const;
 

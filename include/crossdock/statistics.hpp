@@ -14,6 +14,8 @@ struct Transport {
   std::vector<std::string> devices{};  ///< This rank's NICs, named as in /sys/class/infiniband or /sys/class/net.
   bool emulatedWrites = false;         ///< EFA only: the provider emulates RDMA writes in software.
   std::size_t stagingBytes = 0;        ///< All of this rank's rings. It does not depend on the batch.
+  /// GPUs only: how rows reach the NIC. "dmabuf", "peer memory" or "pinned host memory".
+  std::string gpuPath{};
 };
 
 struct HeapUsage {

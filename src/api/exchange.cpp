@@ -12,6 +12,7 @@
 namespace crossdock {
 namespace {
 
+using exchange::DeviceQueue;
 using exchange::Engine;
 using exchange::Operation;
 
@@ -41,7 +42,7 @@ class Keeper {
   Tensor keep(std::string_view name, const Tensor& tensor) {
     try {
       exchange::checkTensor(name, tensor);
-      return tensor.owner ? tensor : tensor.clone();
+      return tensor.owner || tensor.device.isCuda() ? tensor : tensor.clone();
     } catch (const Error& error) {
       refuse({error.code(), error.what()});
       return tensor;
@@ -67,6 +68,17 @@ DispatchOptions placed(DispatchOptions options, const Engine& engine) {
   return options;
 }
 
+std::unique_ptr<Operation> refusalFor(const std::string& reason) {
+  auto refusal = std::make_unique<Operation>(exchange::CallKind::kRefusal, std::nullopt);
+  refusal->refuse({ErrorCode::kInvalidArgument, reason});
+  return refusal;
+}
+
+template <typename Result>
+Pending<Result> pending(const std::shared_ptr<Engine>& engine, DeviceQueue::Submitted call) {
+  return {engine, std::make_shared<exchange::Call>(std::move(call))};
+}
+
 void dispose(std::shared_ptr<Engine> engine) {
   if (!engine) return;
   if (engine->forked()) {
@@ -82,12 +94,15 @@ void dispose(std::shared_ptr<Engine> engine) {
 
 template <typename Result>
 bool Pending<Result>::ready() const {
-  return call_->done() || engine_->forked();
+  if (engine_->forked()) return true;
+  return call_->onStream() != nullptr ? call_->onStream()->ready() : call_->done();
 }
 
 template <typename Result>
 Result Pending<Result>::wait() const {
-  unforked(*engine_).wait(*call_);
+  Engine& engine = unforked(*engine_);
+  if (call_->onStream() != nullptr) return std::get<Result>(call_->onStream()->wait());
+  engine.wait(*call_);
   return std::get<Result>(call_->outcome());
 }
 
@@ -114,20 +129,27 @@ Engine& Exchange::engine() const {
 }
 
 Dispatched Exchange::dispatch(const Tensor& x, const Tensor& expertIds, const DispatchOptions& options) {
+  if (DeviceQueue* gpu = engine().device())
+    return std::get<Dispatched>(gpu->dispatch(x, expertIds, placed(options, engine()), false)->wait());
   return std::get<Dispatched>(
       engine().run(std::make_unique<exchange::Dispatch>(x, expertIds, placed(options, engine()))));
 }
 
 Dispatched Exchange::dispatch(const Tensor& x, const Route& route, const Cargo& cargo) {
+  if (DeviceQueue* gpu = engine().device()) return std::get<Dispatched>(gpu->dispatch(x, route, cargo, false)->wait());
   return std::get<Dispatched>(engine().run(std::make_unique<exchange::Delivery>(x, route, cargo)));
 }
 
 Combined Exchange::combine(const Tensor& rows, const Route& route, const CombineOptions& options) {
+  if (DeviceQueue* gpu = engine().device())
+    return std::get<Combined>(gpu->combine(rows, route, options, false)->wait());
   return std::get<Combined>(engine().run(std::make_unique<exchange::Combine>(rows, route, options)));
 }
 
 Pending<Dispatched> Exchange::dispatchAsync(const Tensor& x, const Tensor& expertIds, const DispatchOptions& options) {
   DispatchOptions kept = placed(options, engine());
+  if (DeviceQueue* gpu = engine().device())
+    return pending<Dispatched>(engine_, gpu->dispatch(x, expertIds, kept, true));
   Keeper keeper;
   Tensor rows = keeper.keep("x", x);
   Tensor ids = keeper.keep("expertIds", expertIds);
@@ -138,7 +160,7 @@ Pending<Dispatched> Exchange::dispatchAsync(const Tensor& x, const Tensor& exper
 }
 
 Pending<Dispatched> Exchange::dispatchAsync(const Tensor& x, const Route& route, const Cargo& cargo) {
-  static_cast<void>(engine());
+  if (DeviceQueue* gpu = engine().device()) return pending<Dispatched>(engine_, gpu->dispatch(x, route, cargo, true));
   Cargo kept = cargo;
   Keeper keeper;
   Tensor rows = keeper.keep("x", x);
@@ -149,7 +171,7 @@ Pending<Dispatched> Exchange::dispatchAsync(const Tensor& x, const Route& route,
 }
 
 Pending<Combined> Exchange::combineAsync(const Tensor& rows, const Route& route, const CombineOptions& options) {
-  static_cast<void>(engine());
+  if (DeviceQueue* gpu = engine().device()) return pending<Combined>(engine_, gpu->combine(rows, route, options, true));
   CombineOptions kept = options;
   Keeper keeper;
   Tensor input = keeper.keep("rows", rows);
@@ -164,17 +186,29 @@ Pending<Combined> Exchange::combineAsync(const Tensor& rows, const Route& route,
                                  std::make_unique<exchange::Combine>(std::move(input), route, std::move(kept)));
 }
 
-void Exchange::barrier() { engine().run(std::make_unique<Operation>(exchange::CallKind::kBarrier)); }
+void Exchange::barrier() {
+  DeviceQueue* gpu = engine().device();
+  gpu != nullptr ? gpu->barrier()->wait() : engine().run(std::make_unique<Operation>(exchange::CallKind::kBarrier));
+}
+
+void Exchange::synchronize() {
+  if (DeviceQueue* gpu = engine().device()) gpu->synchronize();
+}
 
 void Exchange::refuse(const std::string& reason) {
-  auto refusal = std::make_unique<Operation>(exchange::CallKind::kRefusal, std::nullopt);
-  refusal->refuse({ErrorCode::kInvalidArgument, reason});
-  engine().run(std::move(refusal));
+  DeviceQueue* gpu = engine().device();
+  gpu != nullptr ? gpu->refuse(reason)->wait() : engine().run(refusalFor(reason));
   throw Error(ErrorCode::kProtocol, "a refusal went through");
+}
+
+Pending<Dispatched> Exchange::refuseAsync(const std::string& reason) {
+  if (DeviceQueue* gpu = engine().device()) return pending<Dispatched>(engine_, gpu->refuse(reason));
+  return {engine_, engine().submit(refusalFor(reason))};
 }
 
 Tensor Exchange::empty(DType dtype, std::int64_t rows, std::int64_t cols) {
   return locally(engine(), "empty", [&] {
+    if (DeviceQueue* gpu = engine().device()) return gpu->empty(dtype, rows, cols);
     return exchange::tensorIn(engine().heap().lease(byteSize(dtype, rows, cols)), 0, dtype, rows, cols);
   });
 }
@@ -184,19 +218,36 @@ Tensor Exchange::emptyLike(const Tensor& tensor) { return empty(tensor.dtype, te
 Tensor Exchange::emptyFor(const Route& route, DType dtype, std::int64_t cols) {
   return locally(engine(), "emptyFor", [&] {
     const std::int64_t rows = route.rows();
+    if (DeviceQueue* gpu = engine().device()) return gpu->empty(dtype, rows, cols);
     return exchange::tensorIn(
         exchange::leaseRows(engine().heap(), dtype, rows, cols, route.tables()->inbound.extent.filled), 0, dtype, rows,
         cols);
   });
 }
 
-std::size_t Exchange::trim() { return engine().heap().trim(); }
+std::size_t Exchange::trim() {
+  return engine().device() != nullptr ? engine().device()->trim() : engine().heap().trim();
+}
 
 std::vector<int> Exchange::shrink(const std::optional<std::vector<int>>& survivors) {
   exchange::Shrunk shrunk = exchange::shrink(engine(), survivors);
   dispose(std::exchange(engine_, std::move(shrunk.engine)));
   return std::move(shrunk.survivors);
 }
+
+void Exchange::mask(const std::vector<int>& ranks) {
+  locally(engine(), "mask", [&] {
+    for (const int other : ranks) {
+      if (other >= 0 && other < size() && other != rank()) continue;
+      throw Error(ErrorCode::kInvalidArgument,
+                  fmt::format("ranks has {}; give ranks from 0 to {}, other than this one", other, size() - 1));
+    }
+  });
+  if (DeviceQueue* gpu = engine().device()) gpu->awaitCalls();
+  engine().mask(ranks);
+}
+
+std::vector<int> Exchange::maskedRanks() const { return engine().maskedRanks(); }
 
 void Exchange::setPlacement(const Placement& placement) {
   locally(engine(), "setPlacement", [&] { exchange::checkPlacement(placement, size()); });
@@ -215,6 +266,10 @@ double Exchange::timeoutSeconds() const { return engine().timeoutSeconds(); }
 int Exchange::threads() const { return engine().threads(); }
 int Exchange::nodes() const { return engine().topology().nodes(); }
 std::vector<int> Exchange::nodeOfRank() const { return engine().topology().nodeOfRank(); }
+Device Exchange::device() const { return engine().settings().device; }
+cuda::Stream Exchange::commStream() const {
+  return engine().device() != nullptr ? engine().device()->commStream() : nullptr;
+}
 Transport Exchange::transport() const { return engine().transport(); }
 Statistics Exchange::statistics() const { return engine().statistics(); }
 

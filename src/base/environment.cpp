@@ -36,6 +36,14 @@ constexpr std::array kVariables{
                  "host:port at which the program's ranks meet; default: derived from the launcher"},
     VariableInfo{Variable::kToken, "CROSSDOCK_TOKEN",
                  "the token that admits a rank to the rendezvous; default: derived from the launcher", true},
+    VariableInfo{Variable::kMaxSms, "CROSSDOCK_MAX_SMS", "the most SMs that an exchange's kernels use; default: all"},
+    VariableInfo{Variable::kIdleHeap, "CROSSDOCK_IDLE_HEAP",
+                 "how much of a GPU's heap may stay idle before it returns to the driver; default: 256M"},
+    VariableInfo{Variable::kGpuDirect, "CROSSDOCK_GPU_DIRECT",
+                 "whether NICs read and write GPU memory: on, off or auto; default: auto"},
+    VariableInfo{Variable::kCudaDriver, "CROSSDOCK_CUDA_DRIVER", "the CUDA driver to load; default: libcuda.so.1"},
+    VariableInfo{Variable::kCopyRows, "CROSSDOCK_COPY_ROWS",
+                 "in Python, whether dispatch copies its rows into torch's own, resizable storage; default: off"},
 };
 
 constexpr bool inEnumOrder() {
@@ -65,8 +73,12 @@ std::optional<std::string_view> parsePrefix(std::string_view text, Number& numbe
   return trimmed(text.substr(end - text.data()));
 }
 
-std::optional<int> shiftOfUnit(std::string unit) {
-  std::transform(unit.begin(), unit.end(), unit.begin(), [](unsigned char c) { return std::tolower(c); });
+std::string lowered(std::string text) {
+  std::transform(text.begin(), text.end(), text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
+}
+
+std::optional<int> shiftOfUnit(const std::string& unit) {
   if (unit.empty() || unit == "b") return 0;
   const std::size_t power = std::string_view("kmgt").find(unit[0]);
   const std::string_view rest = std::string_view(unit).substr(1);
@@ -107,12 +119,21 @@ std::optional<double> readSeconds(Variable variable) {
   return seconds;
 }
 
+std::optional<bool> readFlag(Variable variable) {
+  const auto text = readText(variable);
+  if (!text) return std::nullopt;
+  const std::string word = lowered(*text);
+  if (word == "1" || word == "true" || word == "yes" || word == "on") return true;
+  if (word == "0" || word == "false" || word == "no" || word == "off") return false;
+  reject(variable, *text, "1 or 0");
+}
+
 std::optional<std::size_t> readBytes(Variable variable) {
   const auto text = readText(variable);
   if (!text) return std::nullopt;
   std::size_t count = 0;
   const auto unit = parsePrefix(*text, count);
-  const auto shift = unit ? shiftOfUnit(std::string(*unit)) : std::nullopt;
+  const auto shift = unit ? shiftOfUnit(lowered(std::string(*unit))) : std::nullopt;
   if (!shift || count == 0 || count > std::numeric_limits<std::size_t>::max() >> *shift) {
     reject(variable, *text, "a positive whole number of bytes, such as 1048576, 512M or 8GiB");
   }

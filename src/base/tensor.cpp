@@ -12,11 +12,14 @@
 namespace crossdock {
 
 std::string_view nameOf(DType dtype) {
-  static constexpr std::array<std::string_view, 7> kNames{"bf16",  "fp16",  "fp32", "fp8_e4m3",
-                                                          "uint8", "int32", "int64"};
+  static constexpr std::array<std::string_view, 16> kNames{
+      "bf16",         "fp16",         "fp32",  "fp8_e4m3", "uint8", "int32", "int64", "fp8_e5m2",
+      "fp8_e4m3fnuz", "fp8_e5m2fnuz", "ue8m0", "fp4x2",    "int8",  "bool",  "int16", "fp64"};
   const auto index = static_cast<std::size_t>(dtype);
   return index < kNames.size() ? kNames[index] : "unknown";
 }
+
+std::string nameOf(Device device) { return device.isCuda() ? fmt::format("cuda:{}", device.gpu) : "cpu"; }
 
 std::size_t byteSize(DType dtype, std::int64_t rows, std::int64_t cols) {
   constexpr std::int64_t kLimit = std::int64_t{1} << 62;
@@ -53,6 +56,9 @@ Tensor Tensor::empty(DType dtype, std::int64_t rows, std::int64_t cols) {
 }
 
 Tensor Tensor::clone() const {
+  if (device.isCuda()) {
+    throw Error(ErrorCode::kInvalidArgument, fmt::format("the tensor is on {}; use cuda::copyTo", nameOf(device)));
+  }
   Tensor copy = empty(dtype, rows, cols);
   const std::size_t size = sizeOf(dtype);
   for (std::int64_t r = 0; r < rows && cols > 0; ++r) {

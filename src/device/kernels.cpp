@@ -2,21 +2,16 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <bit>
-#include <cstring>
 #include <limits>
 #include <string>
-#include <vector>
 
+#include "crossdock/cuda.hpp"
 #include "crossdock/error.hpp"
-#include "device/rows.hpp"
-#include "device/transforms.hpp"
+#include "device/arithmetic.hpp"
+#include "device/scales.hpp"
 
 namespace crossdock {
 namespace {
-
-// ---- Checks
 
 [[noreturn]] void refuse(const std::string& message) { throw Error(ErrorCode::kInvalidArgument, message); }
 
@@ -50,6 +45,10 @@ void checkMemory(std::string_view name, const Tensor& tensor) {
     refuse(fmt::format("{} has strides [{}, {}]; they must not be negative or reach past 2^62 bytes", name,
                        tensor.rowStride, tensor.colStride));
   }
+  if (tensor.device.isCuda() && reinterpret_cast<std::uintptr_t>(tensor.data) % sizeOf(tensor.dtype) != 0) {
+    refuse(fmt::format("{} is {} at {}; on a GPU its address must be a multiple of {}", name, describe(tensor),
+                       tensor.data, sizeOf(tensor.dtype)));
+  }
 }
 
 void checkSummable(std::string_view name, DType dtype) {
@@ -61,89 +60,91 @@ void checkRows(std::string_view name, const Tensor& tensor) {
   checkMemory(name, tensor);
 }
 
-void checkShape(std::string_view name, const Tensor& tensor, DType dtype, std::int64_t rows, std::int64_t cols) {
-  if (tensor.dtype != dtype || tensor.rows != rows || tensor.cols != cols) {
-    refuse(fmt::format("{} is {}; it must be {} [{}, {}]", name, describe(tensor), nameOf(dtype), rows, cols));
+/// `tensor` must be [first.rows, cols] of `dtype`, on the device of the call's first argument.
+void checkBeside(const Tensor& first, std::string_view name, const Tensor& tensor, DType dtype, std::int64_t cols) {
+  if (tensor.dtype != dtype || tensor.rows != first.rows || tensor.cols != cols) {
+    refuse(fmt::format("{} is {}; it must be {} [{}, {}]", name, describe(tensor), nameOf(dtype), first.rows, cols));
+  }
+  if (tensor.device != first.device) {
+    refuse(fmt::format("{} is on {}; it must be on {}, like the first argument", name, nameOf(tensor.device),
+                       nameOf(first.device)));
   }
   checkMemory(name, tensor);
+}
+
+void checkOutput(const Tensor& first, std::string_view name, const Tensor& out, DType dtype, std::int64_t cols) {
+  checkBeside(first, name, out, dtype, cols);
+  if (!isEmpty(out) && ((out.cols > 1 && out.colStride != 1) || (out.rows > 1 && out.rowStride < out.cols))) {
+    refuse(fmt::format("{} has strides [{}, {}]; it needs a row stride of at least {} and a column stride of 1", name,
+                       out.rowStride, out.colStride, out.cols));
+  }
 }
 
 bool mayOverlap(const Tensor& a, const Tensor& b) {
   const auto first = reinterpret_cast<std::uintptr_t>(a.data);
   const auto second = reinterpret_cast<std::uintptr_t>(b.data);
-  return first < second + extentOf(b) && second < first + extentOf(a);
+  return !isEmpty(a) && !isEmpty(b) && first < second + extentOf(b) && second < first + extentOf(a);
 }
 
-// ---- Elements
+/// `in`, or a copy of it if writing `out` could change it.
+Tensor apartFrom(const Tensor& out, const Tensor& in) { return mayOverlap(in, out) ? cuda::copyTo(in.device, in) : in; }
 
-/// `tensor`, or a copy of it if the elements of a row are not adjacent.
-Tensor withAdjacentColumns(const Tensor& tensor) {
-  return tensor.colStride == 1 || tensor.cols <= 1 ? tensor : tensor.clone();
+const device::Arithmetic& arithmeticFor(const Tensor& tensor) {
+  return tensor.device.isCuda() ? device::cudaArithmetic() : device::cpuArithmetic();
 }
 
-template <typename T>
-T elementOf(const Tensor& tensor, std::int64_t row, std::int64_t col) {
-  T value;
-  std::memcpy(&value, tensor.row(row) + col * tensor.colStride * sizeof value, sizeof value);
-  return value;
+void scale(const Tensor& x, const Tensor& factors, std::int64_t blockCols, const Tensor& out) {
+  if (isEmpty(x)) return;
+  const bool inPlace = x.data == out.data && sizeOf(x.dtype) == sizeOf(out.dtype) && x.rowStride == out.rowStride &&
+                       x.colStride == out.colStride;
+  arithmeticFor(x).scale(inPlace ? x : apartFrom(out, x), apartFrom(out, factors), blockCols, out);
 }
 
-std::int64_t countBlocks(std::int64_t cols, std::int64_t blockCols) {
-  return cols / blockCols + (cols % blockCols != 0 ? 1 : 0);
-}
+struct Scheme {
+  std::string name;
+  std::int64_t blockCols;
+  float smallestAmax;
+  ScaleFormat format;
 
-// ---- Scales
+  [[nodiscard]] DType scaleType() const { return format == ScaleFormat::kUE8M0 ? DType::kUInt8 : DType::kFP32; }
+};
 
-constexpr float kLargestFp8 = 448;
-constexpr std::uint32_t kSmallestScaleBits = 0x00400000;  // 2^-127, a subnormal.
-
-/// The smallest UE8M0 that is at least `scale`.
-std::uint8_t ceilToUe8m0(float scale) {
-  const auto bits = std::bit_cast<std::uint32_t>(scale);
-  return bits <= kSmallestScaleBits ? 0 : static_cast<std::uint8_t>((bits + 0x7FFFFF) >> 23);
-}
-
-float fromUe8m0(std::uint8_t code) {
-  if (code == 255) return std::numeric_limits<float>::quiet_NaN();
-  return std::bit_cast<float>(code == 0 ? kSmallestScaleBits : std::uint32_t{code} << 23);
-}
-
-/// Stores the scale of a block, and returns what its values are multiplied by.
-float chooseScale(float amax, ScaleFormat format, const Tensor& scales, std::int64_t row, std::int64_t block) {
-  const float scale = amax * (1 / kLargestFp8);
-  if (format == ScaleFormat::kFloat) {
-    scales.row<float>(row)[block] = scale;
-    return kLargestFp8 / amax;
+Scheme fp8Scheme(ScaleFormat format) {
+  if (format > ScaleFormat::kUE8M0) {
+    refuse(fmt::format("quantizeFp8: format is {}; use kFloat, kPowerOfTwo or kUE8M0", static_cast<int>(format)));
   }
-  const std::uint8_t code = ceilToUe8m0(scale);
-  if (format == ScaleFormat::kUE8M0) {
-    scales.row<std::uint8_t>(row)[block] = code;
-  } else {
-    scales.row<float>(row)[block] = fromUe8m0(code);
-  }
-  return fromUe8m0(254 - code);
+  return {"quantizeFp8", 128, 1e-4F, format};
 }
 
-Quantized quantize(const Tensor& x, std::int64_t blockCols, float smallestAmax, ScaleFormat format) {
-  const std::int64_t blocks = countBlocks(x.cols, blockCols);
-  Quantized result{
-      .values = Tensor::empty(DType::kFP8E4M3, x.rows, x.cols),
-      .scales = Tensor::empty(format == ScaleFormat::kUE8M0 ? DType::kUInt8 : DType::kFP32, x.rows, blocks),
-      .blockCols = blockCols};
-  if (isEmpty(x)) return result;
+Scheme mxfp8Scheme() { return {"quantizeMxfp8", 32, 0, ScaleFormat::kUE8M0}; }
 
-  const device::IeeeMode mode;
-  const Tensor in = withAdjacentColumns(x);
-  std::vector<float> maxima(blocks);
-  std::vector<float> factors(blocks);
-  for (std::int64_t r = 0; r < x.rows; ++r) {
-    device::findBlockMaxima(x.dtype, in.row(r), x.cols, blockCols, maxima.data());
-    for (std::int64_t b = 0; b < blocks; ++b) {
-      factors[b] = chooseScale(std::max(maxima[b], smallestAmax), format, result.scales, r, b);
-    }
-    device::scaleBlocks(x.dtype, in.row(r), DType::kFP8E4M3, result.values.row(r), x.cols, blockCols, factors.data());
-  }
-  return result;
+void quantize(const Tensor& x, const Scheme& scheme, const Tensor& values, const Tensor& scales) {
+  checkRows(scheme.name + ": x", x);
+  checkOutput(x, scheme.name + ": values", values, DType::kFP8E4M3, x.cols);
+  const std::int64_t blocks = device::countBlocks(x.cols, scheme.blockCols);
+  const bool columnMajor = scales.rowStride == 1 && scales.colStride >= scales.rows;
+  (columnMajor ? checkBeside : checkOutput)(x, scheme.name + ": scales", scales, scheme.scaleType(), blocks);
+  if (isEmpty(x)) return;
+  arithmeticFor(x).quantize(apartFrom(scales, apartFrom(values, x)), scheme.smallestAmax, scheme.format,
+                            {values, scales, scheme.blockCols});
+}
+
+Quantized quantize(const Tensor& x, const Scheme& scheme) {
+  checkRows(scheme.name + ": x", x);
+  Quantized out{
+      .values = cuda::empty(x.device, DType::kFP8E4M3, x.rows, x.cols),
+      .scales = cuda::empty(x.device, scheme.scaleType(), x.rows, device::countBlocks(x.cols, scheme.blockCols)),
+      .blockCols = scheme.blockCols};
+  quantize(x, scheme, out.values, out.scales);
+  return out;
+}
+
+void checkQuantized(const Quantized& x) {
+  const auto& [values, scales, blockCols] = x;
+  checkBeside(values, "dequantize: values", values, DType::kFP8E4M3, values.cols);
+  if (blockCols < 1) refuse(fmt::format("dequantize: blockCols is {}; it must be at least 1", blockCols));
+  checkBeside(values, "dequantize: scales", scales, scales.dtype == DType::kUInt8 ? DType::kUInt8 : DType::kFP32,
+              device::countBlocks(values.cols, blockCols));
 }
 
 }  // namespace
@@ -151,97 +152,71 @@ Quantized quantize(const Tensor& x, std::int64_t blockCols, float smallestAmax, 
 Tensor convert(const Tensor& x, DType dtype) {
   checkRows("convert: x", x);
   checkSummable("convert: dtype", dtype);
-  Tensor out = Tensor::empty(dtype, x.rows, x.cols);
-  if (isEmpty(x)) return out;
-
-  const device::IeeeMode mode;
-  const Tensor in = withAdjacentColumns(x);
-  const float one = 1;
-  for (std::int64_t r = 0; r < x.rows; ++r) {
-    device::scaleBlocks(x.dtype, in.row(r), dtype, out.row(r), x.cols, x.cols, &one);
-  }
+  Tensor out = cuda::empty(x.device, dtype, x.rows, x.cols);
+  convert(x, out);
   return out;
+}
+
+void convert(const Tensor& x, const Tensor& out) {
+  checkRows("convert: x", x);
+  checkSummable("convert: out", out.dtype);
+  checkOutput(x, "convert: out", out, out.dtype, x.cols);
+  scale(x, {}, x.cols, out);
 }
 
 Tensor scaleRows(const Tensor& x, const Tensor& factors) {
   checkRows("scaleRows: x", x);
-  Tensor out = Tensor::empty(x.dtype, x.rows, x.cols);
+  Tensor out = cuda::empty(x.device, x.dtype, x.rows, x.cols);
   scaleRows(x, factors, out);
   return out;
 }
 
 void scaleRows(const Tensor& x, const Tensor& factors, const Tensor& out) {
   checkRows("scaleRows: x", x);
-  checkShape("scaleRows: factors", factors, DType::kFP32, x.rows, 1);
-  checkShape("scaleRows: out", out, x.dtype, x.rows, x.cols);
-  if (isEmpty(x)) return;
-  if ((out.cols > 1 && out.colStride != 1) || (out.rows > 1 && out.rowStride < out.cols)) {
-    refuse(
-        fmt::format("scaleRows: out has strides [{}, {}]; it needs a row stride of at least {} and a column stride "
-                    "of 1",
-                    out.rowStride, out.colStride, out.cols));
-  }
-
-  // Any overlap but element for element would overwrite input that has not been read.
-  Tensor in = withAdjacentColumns(x);
-  if (mayOverlap(in, out) && (in.data != out.data || in.rowStride != out.rowStride)) in = in.clone();
-  const Tensor safeFactors = mayOverlap(factors, out) ? factors.clone() : factors;
-
-  const device::IeeeMode mode;
-  for (std::int64_t r = 0; r < x.rows; ++r) {
-    const auto factor = elementOf<float>(safeFactors, r, 0);
-    device::scaleBlocks(x.dtype, in.row(r), x.dtype, out.row(r), x.cols, x.cols, &factor);
-  }
+  checkBeside(x, "scaleRows: factors", factors, DType::kFP32, 1);
+  checkOutput(x, "scaleRows: out", out, x.dtype, x.cols);
+  scale(x, factors, x.cols, out);
 }
 
 Tensor dotRows(const Tensor& a, const Tensor& b) {
   checkRows("dotRows: a", a);
-  checkShape("dotRows: b", b, a.dtype, a.rows, a.cols);
-  Tensor out = Tensor::empty(DType::kFP32, a.rows, 1);
-
-  const device::IeeeMode mode;
-  const Tensor left = withAdjacentColumns(a);
-  const Tensor right = withAdjacentColumns(b);
-  for (std::int64_t r = 0; r < a.rows; ++r) {
-    *out.row<float>(r) = a.cols == 0 ? 0 : device::dotRow(a.dtype, left.row(r), right.row(r), a.cols);
-  }
+  Tensor out = cuda::empty(a.device, DType::kFP32, a.rows, 1);
+  dotRows(a, b, out);
   return out;
 }
 
-Quantized quantizeFp8(const Tensor& x, ScaleFormat format) {
-  checkRows("quantizeFp8: x", x);
-  if (format > ScaleFormat::kUE8M0) {
-    refuse(fmt::format("quantizeFp8: format is {}; use kFloat, kPowerOfTwo or kUE8M0", static_cast<int>(format)));
-  }
-  return quantize(x, 128, 1e-4F, format);
+void dotRows(const Tensor& a, const Tensor& b, const Tensor& out) {
+  checkRows("dotRows: a", a);
+  checkBeside(a, "dotRows: b", b, a.dtype, a.cols);
+  checkOutput(a, "dotRows: out", out, DType::kFP32, 1);
+  if (!isEmpty(out)) arithmeticFor(a).dot(apartFrom(out, a), apartFrom(out, b), out);
 }
 
-Quantized quantizeMxfp8(const Tensor& x) {
-  checkRows("quantizeMxfp8: x", x);
-  return quantize(x, 32, 0, ScaleFormat::kUE8M0);
+Quantized quantizeFp8(const Tensor& x, ScaleFormat format) { return quantize(x, fp8Scheme(format)); }
+
+void quantizeFp8(const Tensor& x, ScaleFormat format, const Tensor& values, const Tensor& scales) {
+  quantize(x, fp8Scheme(format), values, scales);
+}
+
+Quantized quantizeMxfp8(const Tensor& x) { return quantize(x, mxfp8Scheme()); }
+
+void quantizeMxfp8(const Tensor& x, const Tensor& values, const Tensor& scales) {
+  quantize(x, mxfp8Scheme(), values, scales);
 }
 
 Tensor dequantize(const Quantized& x, DType dtype) {
-  const auto& [values, scales, blockCols] = x;
   checkSummable("dequantize: dtype", dtype);
-  checkShape("dequantize: values", values, DType::kFP8E4M3, values.rows, values.cols);
-  if (blockCols < 1) refuse(fmt::format("dequantize: blockCols is {}; it must be at least 1", blockCols));
-  const std::int64_t blocks = countBlocks(values.cols, blockCols);
-  const bool ue8m0 = scales.dtype == DType::kUInt8;
-  checkShape("dequantize: scales", scales, ue8m0 ? DType::kUInt8 : DType::kFP32, values.rows, blocks);
-  Tensor out = Tensor::empty(dtype, values.rows, values.cols);
-  if (isEmpty(values)) return out;
-
-  const device::IeeeMode mode;
-  const Tensor in = withAdjacentColumns(values);
-  std::vector<float> factors(blocks);
-  for (std::int64_t r = 0; r < values.rows; ++r) {
-    for (std::int64_t b = 0; b < blocks; ++b) {
-      factors[b] = ue8m0 ? fromUe8m0(elementOf<std::uint8_t>(scales, r, b)) : elementOf<float>(scales, r, b);
-    }
-    device::scaleBlocks(DType::kFP8E4M3, in.row(r), dtype, out.row(r), values.cols, blockCols, factors.data());
-  }
+  checkQuantized(x);
+  Tensor out = cuda::empty(x.values.device, dtype, x.values.rows, x.values.cols);
+  dequantize(x, out);
   return out;
+}
+
+void dequantize(const Quantized& x, const Tensor& out) {
+  checkQuantized(x);
+  checkSummable("dequantize: out", out.dtype);
+  checkOutput(x.values, "dequantize: out", out, out.dtype, x.values.cols);
+  scale(x.values, x.scales, x.blockCols, out);
 }
 
 }  // namespace crossdock

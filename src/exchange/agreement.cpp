@@ -12,9 +12,9 @@ namespace crossdock::exchange {
 namespace {
 
 constexpr std::array<std::string_view, Signature::kFields> kFieldNames{
-    "the call",     "the route",    "dtype",     "hidden",       "topk",      "numExperts",
-    "placement",    "layout",       "alignment", "expertStride", "maxTokens", "masked",
-    "scales dtype", "scales width", "weights",   "reduction",    "rowValues"};
+    "the call",   "the route",    "tag",          "dtype",     "hidden",       "topk",
+    "numExperts", "placement",    "layout",       "alignment", "expertStride", "maxTokens",
+    "masked",     "scales dtype", "scales width", "weights",   "reduction",    "rowValues"};
 
 std::string describeReduction(std::int64_t code) {
   if (code == codeOf(Reduction::exact())) return "exact";
@@ -24,7 +24,7 @@ std::string describeReduction(std::int64_t code) {
 }
 
 std::string describe(Signature::Field field, std::int64_t value) {
-  if (value == Signature::kNone && field != Signature::kPlacement) return "none";
+  if (value == Signature::kNone && field != Signature::kPlacement && field != Signature::kTag) return "none";
   switch (field) {
     case Signature::kKind:
       return std::string(nameOf(static_cast<CallKind>(value)));

@@ -48,7 +48,20 @@ void checkRange(std::string_view name, std::optional<std::int64_t> value, std::i
   }
 }
 
-void checkCargo(const Cargo& cargo, std::int64_t tokens, std::int64_t topk) {
+void checkDevice(std::string_view name, const Tensor& tensor, Device device) {
+  if (tensor.device != device) {
+    reject("{} is on {}, but the exchange is on {}; move it there, or build an exchange for its device", name,
+           nameOf(tensor.device), nameOf(device));
+  }
+}
+
+void checkDevice(std::string_view name, const std::optional<Tensor>& tensor, Device device) {
+  if (tensor) checkDevice(name, *tensor, device);
+}
+
+void checkCargo(Device device, const Cargo& cargo, std::int64_t tokens, std::int64_t topk) {
+  checkDevice("scales", cargo.scales, device);
+  checkDevice("weights", cargo.weights, device);
   if (cargo.scales) checkRows("scales", *cargo.scales, tokens, "token");
   if (cargo.weights) checkExactly("weights", *cargo.weights, DType::kFP32, tokens, topk);
 }
@@ -89,7 +102,7 @@ void checkOut(const Tensor& out, const Tensor& rows, const Route& route, const C
 }  // namespace
 
 void checkTensor(std::string_view name, const Tensor& tensor) {
-  if (tensor.dtype > DType::kInt64) reject("{} has dtype {}; give a DType", name, static_cast<int>(tensor.dtype));
+  if (tensor.dtype > DType::kFP64) reject("{} has dtype {}; give a DType", name, static_cast<int>(tensor.dtype));
   if ((tensor.rows | tensor.cols | tensor.rowStride | tensor.colStride) < 0 || tensor.cols > plan::kMaxRows ||
       !measure(tensor)) {
     reject(
@@ -125,7 +138,10 @@ void checkRoute(const Route& route, const void* identity) {
   }
 }
 
-void checkDispatch(const Tensor& x, const Tensor& expertIds, const Cargo& cargo, const DispatchOptions& options) {
+void checkDispatch(Device device, const Tensor& x, const Tensor& expertIds, const Cargo& cargo,
+                   const DispatchOptions& options, std::size_t localExperts) {
+  checkDevice("x", x, device);
+  checkDevice("expertIds", expertIds, device);
   checkRows("x", x, x.rows, "token");
   checkRows("expertIds", expertIds, x.rows, "row of x");
   if (expertIds.dtype != DType::kInt32 && expertIds.dtype != DType::kInt64) {
@@ -135,19 +151,29 @@ void checkDispatch(const Tensor& x, const Tensor& expertIds, const Cargo& cargo,
     reject("expertIds has shape [{}, {}]; split the batch into at most {} slots", expertIds.rows, expertIds.cols,
            plan::kMaxRows);
   }
-  checkCargo(cargo, x.rows, expertIds.cols);
+  checkCargo(device, cargo, x.rows, expertIds.cols);
   checkShape(options);
+  if (options.expertStride && *options.expertStride * static_cast<std::int64_t>(localExperts) > plan::kMaxRows) {
+    reject("expertStride is {} for {} local experts; lower it so that the output has at most {} rows",
+           *options.expertStride, localExperts, plan::kMaxRows);
+  }
   if (options.maxTokens && x.rows > *options.maxTokens) {
     reject("x has {} tokens, but maxTokens is {}; raise it or split the batch", x.rows, *options.maxTokens);
   }
 }
 
-void checkRepeatedDispatch(const Tensor& x, const Route& route, const Cargo& cargo) {
+void checkRepeatedDispatch(Device device, const Tensor& x, const Route& route, const Cargo& cargo) {
+  checkDevice("x", x, device);
   checkRows("x", x, route.tokens(), "token of the route");
-  checkCargo(cargo, route.tokens(), route.topk());
+  checkCargo(device, cargo, route.tokens(), route.topk());
 }
 
-void checkCombine(const Tensor& rows, const Route& route, const CombineOptions& options) {
+void checkCombine(Device device, const Tensor& rows, const Route& route, const CombineOptions& options) {
+  checkDevice("rows", rows, device);
+  checkDevice("weights", options.weights, device);
+  checkDevice("rowValues", options.rowValues, device);
+  checkDevice("out", options.out, device);
+  for (const Tensor& bias : options.biases) checkDevice("one of the biases", bias, device);
   checkRows("rows", rows, route.rows(), "row that the route's dispatch returned");
   if (!isSummable(rows.dtype)) reject("rows is {}; give bf16, fp16 or fp32", nameOf(rows.dtype));
   if (options.reduction.perNode && !options.reduction.perRank)

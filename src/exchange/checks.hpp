@@ -21,8 +21,10 @@ void checkTimeout(double seconds);
 /// `identity` is the exchange's.
 void checkRoute(const Route& route, const void* identity);
 
-void checkDispatch(const Tensor& x, const Tensor& expertIds, const Cargo& cargo, const DispatchOptions& options);
-void checkRepeatedDispatch(const Tensor& x, const Route& route, const Cargo& cargo);
-void checkCombine(const Tensor& rows, const Route& route, const CombineOptions& options);
+/// `device` is the exchange's.
+void checkDispatch(Device device, const Tensor& x, const Tensor& expertIds, const Cargo& cargo,
+                   const DispatchOptions& options, std::size_t localExperts);
+void checkRepeatedDispatch(Device device, const Tensor& x, const Route& route, const Cargo& cargo);
+void checkCombine(Device device, const Tensor& rows, const Route& route, const CombineOptions& options);
 
 }  // namespace crossdock::exchange

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "exchange/checks.hpp"
+#include "exchange/signatures.hpp"
 #include "exchange/tensors.hpp"
 
 namespace crossdock::exchange {
@@ -16,8 +17,9 @@ Combine::Combine(Tensor rows, Route route, CombineOptions options)
 
 void Combine::prepare() {
   checkRoute(route_, context().identity.get());
-  checkCombine(rows_, route_, options_);
-  sign();
+  checkCombine(Device::cpu(), rows_, route_, options_);
+  signature()[Signature::kRoute] = static_cast<std::int64_t>(route().call);
+  signCombine(signature(), rows_, options_);
   packColumns(rows_);
   for (Tensor& bias : options_.biases) packColumns(bias);
   if (options_.weights) packTable(*options_.weights);
@@ -50,16 +52,6 @@ void Combine::prepare() {
   for (const plan::Leg& leg : std::span(route().legs).subspan(1)) returners_.emplace_back(leg, recipe_, withValues);
   if (!paths().gateways.empty()) collector_.emplace(context(), number(), route(), recipe_, withValues);
   done_.expect(std::span(paths().members).subspan(1), context());
-}
-
-void Combine::sign() {
-  signature()[Signature::kRoute] = static_cast<std::int64_t>(route().call);
-  signature()[Signature::kDType] = static_cast<std::int64_t>(rows_.dtype);
-  signature()[Signature::kHidden] = rows_.cols;
-  if (options_.weights) signature()[Signature::kWeights] = Signature::kGivenWeights;
-  if (options_.useDispatchedWeights) signature()[Signature::kWeights] = Signature::kDispatchedWeights;
-  signature()[Signature::kReduction] = codeOf(options_.reduction);
-  signature()[Signature::kRowValues] = options_.rowValues ? 1 : 0;
 }
 
 void Combine::expose() {
@@ -128,16 +120,6 @@ const float* Combine::weightsOfLeg(std::size_t leg) const {
 
 bool Combine::isReturning(const Returner& returner) const {
   return !returner.finished() && context().masked[returner.source()] == 0;
-}
-
-std::vector<int> Combine::distrusted() const {
-  std::vector<int> ranks;
-  if (!context().mesh->home().alarmed()) return ranks;
-  for (const int rank : paths().members) {
-    const auto farewell = context().mesh->neighbour(rank)->farewell();
-    if (farewell && farewell->call <= number() && context().masked[rank] == 0) ranks.push_back(rank);
-  }
-  return ranks;
 }
 
 bool Combine::advance() {

@@ -29,10 +29,7 @@ class Combine final : public Operation {
   [[nodiscard]] const plan::RouteTables& route() const { return *route_.tables(); }
   [[nodiscard]] const float* weightsOfLeg(std::size_t leg) const;
   [[nodiscard]] bool isReturning(const Returner& returner) const;
-  /// The members that have given up on this call, so that what was read of their memory may be garbage.
-  [[nodiscard]] std::vector<int> distrusted() const;
 
-  void sign();
   void expose();
   void exposeValues();
   bool stage();

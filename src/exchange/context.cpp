@@ -35,6 +35,14 @@ std::shared_ptr<const plan::Atlas> Context::atlasFor(const Placement& placement)
   return lastAtlas;
 }
 
+void Context::countLoads(const Placement& placement, std::span<const std::int64_t> selections) const {
+  ledger.update([&](Statistics& totals) {
+    totals.expertLoads.resize(std::max<std::size_t>(totals.expertLoads.size(), placement.experts()));
+    const std::int64_t* count = selections.data();
+    for (const int expert : placement.expertsOf(rank)) totals.expertLoads[expert] += *count++;
+  });
+}
+
 std::int64_t Context::sliceOf(std::size_t itemBytes) const {
   // The network moves only between slices, so they are short when there is one.
   const std::size_t bytes =

@@ -54,6 +54,8 @@ struct Context {
   [[nodiscard]] const plan::Paths& paths(bool direct) const { return direct ? directPaths : relayedPaths; }
   [[nodiscard]] node::Heap& heap() const { return *mesh->home().heap(); }
   [[nodiscard]] std::shared_ptr<const plan::Atlas> atlasFor(const Placement& placement);
+  /// Adds a dispatch's selections of this rank's experts to the statistics.
+  void countLoads(const Placement& placement, std::span<const std::int64_t> selections) const;
   /// How many items to move before the peers and the deadline get another look.
   [[nodiscard]] std::int64_t sliceOf(std::size_t itemBytes) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "exchange/checks.hpp"
+#include "exchange/signatures.hpp"
 #include "exchange/tensors.hpp"
 
 namespace crossdock::exchange {
@@ -17,7 +18,7 @@ Delivery::Delivery(CallKind kind, std::optional<bool> masked, Tensor x, Cargo ca
 
 void Delivery::prepare() {
   checkRoute(route_, context().identity.get());
-  checkRepeatedDispatch(x_, route_, cargo_);
+  checkRepeatedDispatch(Device::cpu(), x_, route_, cargo_);
   signature()[Signature::kRoute] = static_cast<std::int64_t>(route().call);
   takeOn(route_, std::nullopt);
   output_.emplace(context().heap(), sizes_, route().inbound.extent);
@@ -36,13 +37,7 @@ void Delivery::takeOn(Route planned, std::optional<const std::int32_t*> ids) {
   scatter_.emplace(sizes_, route().shape.layout, paths().members.size());
   shipped_.resize(route().shipments.size());
   written_.resize(route().legs.size());
-
-  signature()[Signature::kDType] = static_cast<std::int64_t>(x_.dtype);
-  signature()[Signature::kHidden] = x_.cols;
-  signature()[Signature::kScalesDType] =
-      cargo_.scales ? static_cast<std::int64_t>(cargo_.scales->dtype) : Signature::kNone;
-  signature()[Signature::kScalesCols] = cargo_.scales ? cargo_.scales->cols : Signature::kNone;
-  signature()[Signature::kWeights] = cargo_.weights ? Signature::kGivenWeights : Signature::kNoWeights;
+  signCargo(signature(), x_, cargo_);
 }
 
 Post::When Delivery::writeBody(int peer, base::Encoder& /*out*/) {

@@ -1,10 +1,9 @@
 #include "exchange/dispatch.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
 #include "exchange/checks.hpp"
+#include "exchange/signatures.hpp"
 
 namespace crossdock::exchange {
 namespace {
@@ -21,21 +20,16 @@ std::int64_t track(std::int64_t expected, std::int64_t bound) {
 
 Dispatch::Dispatch(Tensor x, Tensor expertIds, DispatchOptions options)
     : Delivery(CallKind::kDispatch, options.masked, std::move(x),
-               {std::move(options.scales), std::move(options.weights)}),
+               {std::move(options.scales), std::move(options.weights), options.tag}),
       expertIds_(std::move(expertIds)),
       options_(std::move(options)) {}
 
 void Dispatch::prepare() {
   const Placement& placement = options_.placement.value();
   checkPlacement(placement, context().topology.ranks());
-  checkDispatch(x_, expertIds_, cargo_, options_);
   const std::size_t localExperts = placement.expertsOf(context().rank).size();
-  if (options_.expertStride && *options_.expertStride * static_cast<std::int64_t>(localExperts) > plan::kMaxRows) {
-    throw Error(ErrorCode::kInvalidArgument,
-                fmt::format("expertStride is {} for {} local experts; lower it so that the output has at most {} rows",
-                            *options_.expertStride, localExperts, plan::kMaxRows));
-  }
-  sign(placement);
+  checkDispatch(Device::cpu(), x_, expertIds_, cargo_, options_, localExperts);
+  signPlanning(signature(), expertIds_, options_);
 
   tables_ = std::make_shared<plan::RouteTables>();
   plan::RouteTables& tables = *tables_;
@@ -68,16 +62,6 @@ void Dispatch::prepare() {
     heaviest_ = outbound_->heaviestLoad(placement, tables.shape);
     leaseAhead();
   }
-}
-
-void Dispatch::sign(const Placement& placement) {
-  signature()[Signature::kTopk] = expertIds_.cols;
-  signature()[Signature::kExperts] = placement.experts();
-  signature()[Signature::kPlacement] = static_cast<std::int64_t>(placement.digest());
-  signature()[Signature::kLayout] = static_cast<std::int64_t>(options_.layout);
-  signature()[Signature::kAlignment] = options_.alignment;
-  signature()[Signature::kExpertStride] = options_.expertStride.value_or(Signature::kNone);
-  signature()[Signature::kMaxTokens] = options_.maxTokens.value_or(Signature::kNone);
 }
 
 // A grant that fails reaches only the owner's node. To spare other nodes the wait for a verdict, each rank commits
@@ -183,12 +167,7 @@ void Dispatch::placeForwarded(std::size_t index, std::int32_t position, const To
 
 void Dispatch::completeRoute() {
   output_->readRecords(*tables_, context().masked);
-  const Placement& placement = tables_->atlas->placement();
-  context().ledger.update([&](Statistics& totals) {
-    totals.expertLoads.resize(std::max<std::size_t>(totals.expertLoads.size(), placement.experts()));
-    const std::int64_t* count = tables_->inbound.counts.data();
-    for (const int expert : placement.expertsOf(context().rank)) totals.expertLoads[expert] += *count++;
-  });
+  context().countLoads(tables_->atlas->placement(), tables_->inbound.counts);
 }
 
 }  // namespace crossdock::exchange

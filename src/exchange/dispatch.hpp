@@ -27,7 +27,6 @@ class Dispatch final : public Delivery {
   void placeForwarded(std::size_t leg, std::int32_t position, const TokenView& token) override;
   void completeRoute() override;
 
-  void sign(const Placement& placement);
   void leaseAhead();
 
   Tensor expertIds_;

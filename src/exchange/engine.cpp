@@ -5,12 +5,19 @@
 namespace crossdock::exchange {
 
 Engine::Engine(Site site)
-    : rank_(site.rank), settings_(std::move(site.settings)), timeoutSeconds_(settings_.setUpSeconds()) {
-  if (const net::Network* network = site.mesh->network()) transport_ = network->describe();
+    : rank_(site.rank),
+      settings_(std::move(site.settings)),
+      timeoutSeconds_(settings_.setUpSeconds()),
+      transport_(std::move(site.transport)) {
   ledger_.update([&](Statistics& totals) { totals.waitSeconds.resize(site.topology.ranks()); });
   runner_ = std::make_unique<Runner>(
       std::make_unique<Context>(rank_, std::move(site.topology), std::move(site.mesh), site.threads, ledger_),
       timeoutSeconds_, site.crowded);
+
+  if (site.device) {
+    device_ = site.device->open(*this);
+    runner_->watch().carry(*device_);
+  }
 
   // Providers connect on first use, and only a connected pair notices a death.
   run(std::make_unique<Operation>(CallKind::kBarrier));
@@ -23,6 +30,7 @@ Engine::Engine(Site site)
     settings_.log(fmt::format("crossdock: {} ranks on {} nodes, over provider {} ({})", topology().ranks(),
                               topology().nodes(), transport_.provider, transport_.library));
   }
+  proxied_ = device_ != nullptr;
   progressThread_ = base::startThread("crossdock", [this] { progress(); });
 }
 
@@ -30,7 +38,7 @@ std::shared_ptr<Call> Engine::submit(std::unique_ptr<Operation> operation) {
   auto call = std::make_shared<Call>(std::move(operation));
   {
     const Lock lock(mutex_);
-    queue_.push_back(call);
+    enqueueLocked(call);
   }
   work_.notify_one();
   return call;
@@ -45,9 +53,14 @@ void Engine::wait(const Call& call) {
 Outcome Engine::run(std::unique_ptr<Operation> operation) {
   const auto call = std::make_shared<Call>(std::move(operation));
   Lock lock(mutex_);
-  queue_.push_back(call);
+  enqueueLocked(call);
   awaitLocked(lock, *call);
   return std::move(call->outcome());
+}
+
+void Engine::enqueueLocked(const std::shared_ptr<Call>& call) {
+  queue_.push_back(call);
+  call->toMask_.swap(toMask_);
 }
 
 void Engine::awaitLocked(Lock& lock, const Call& call) {
@@ -93,6 +106,7 @@ template <typename Yields>
 void Engine::drive(Lock& lock, const Yields& yields) {
   std::shared_ptr<Call> call = queue_.front();
   lock.unlock();
+  if (!call->toMask_.empty()) runner_->maskBeforeNextCall(std::exchange(call->toMask_, {}));
   std::optional<Outcome> outcome;
   do {
     outcome = aborting_ ? runner_->abort(*call->operation_, abortCause_.value()) : runner_->resume(*call->operation_);
@@ -102,6 +116,8 @@ void Engine::drive(Lock& lock, const Yields& yields) {
   call->operation_.reset();
   lock.lock();
   queue_.pop_front();
+  const std::vector<int>& masked = runner_->context().maskedRanks;
+  maskedRanks_.insert(masked.begin(), masked.end());
   call->done_.store(true, std::memory_order_release);
   if (waiters_ > 0) turn_.notify_all();
   if (call.use_count() > 1) return;
@@ -112,17 +128,16 @@ void Engine::drive(Lock& lock, const Yields& yields) {
 }
 
 void Engine::pollInterrupt(base::Clock::time_point& polledAt) {
-  if (!settings_.interrupted || base::Clock::now() - polledAt < Runner::kTick) return;
+  // On a GPU the thread that waits here is the proxy, and the caller's own waits ask instead.
+  if (!settings_.interrupted || proxied_ || base::Clock::now() - polledAt < Runner::kTick) return;
   polledAt = base::Clock::now();
-  bool interrupted = false;
-  try {
-    interrupted = settings_.interrupted();
-  } catch (...) {
-    interrupted = true;  // It cannot unwind through a call that other ranks are part of.
-  }
+  if (isInterrupted(settings_.interrupted)) interrupt(Error(ErrorCode::kInterrupted, "it was interrupted"));
+}
+
+void Engine::interrupt(const Error& cause) {
   const Lock lock(mutex_);
-  if (!interrupted || abortCause_) return;
-  abortCause_.emplace(ErrorCode::kInterrupted, "it was interrupted");
+  if (abortCause_) return;
+  abortCause_ = cause;
   aborting_ = true;
 }
 
@@ -168,10 +183,13 @@ void Engine::close() {
     const Lock lock(mutex_);
     if (std::exchange(closing_, true)) return;
   }
+  // The caller has these calls' results, and on the CPU would have waited for them.
+  if (device_) device_->awaitClaimedCalls();
   work_.notify_one();
   seize(Error(ErrorCode::kRankGone, fmt::format("rank {} is gone: it closed its exchange", rank_)),
         [](Runner& runner) { runner.close(); });
   progressThread_.join();
+  if (device_) device_->close();
   heap().retire();
   runner_.reset();
 }
@@ -179,8 +197,20 @@ void Engine::close() {
 Statistics Engine::statistics() const {
   Statistics totals = ledger_.read();
   totals.liveRoutes = runner_->context().identity.use_count() - 1;
-  totals.heap = heap().usage();
+  totals.heap = device_ ? device_->usage() : heap().usage();
   return totals;
+}
+
+void Engine::mask(const std::vector<int>& ranks) {
+  const Lock lock(mutex_);
+  for (const int rank : ranks) {
+    if (maskedRanks_.insert(rank).second) toMask_.push_back(rank);
+  }
+}
+
+std::vector<int> Engine::maskedRanks() const {
+  const Lock lock(mutex_);
+  return {maskedRanks_.begin(), maskedRanks_.end()};
 }
 
 Settings Engine::settings() const {

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "exchange/runner.hpp"
@@ -17,7 +18,10 @@ namespace crossdock::exchange {
 class Call {
  public:
   explicit Call(std::unique_ptr<Operation> operation) : operation_(std::move(operation)) {}
+  explicit Call(std::unique_ptr<StreamCall> onStream) : onStream_(std::move(onStream)) {}
 
+  /// Null on the CPU. Otherwise it stands for the rest of this class.
+  [[nodiscard]] StreamCall* onStream() const { return onStream_.get(); }
   [[nodiscard]] bool done() const { return done_.load(std::memory_order_acquire); }
   /// Only once done. Throws the call's error.
   [[nodiscard]] Outcome& outcome() {
@@ -28,7 +32,9 @@ class Call {
  private:
   friend class Engine;
 
+  std::unique_ptr<StreamCall> onStream_;
   std::unique_ptr<Operation> operation_;
+  std::vector<int> toMask_;  // Before it begins.
   Outcome outcome_;
   std::atomic<bool> done_{false};
 };
@@ -48,6 +54,8 @@ class Engine {
   /// Submits and waits, without waking the progress thread.
   Outcome run(std::unique_ptr<Operation> operation);
 
+  /// Fails the unfinished calls and all later ones with `cause`, without waiting.
+  void interrupt(const Error& cause);
   /// Fails the unfinished calls with `cause`, if there are any, and then lends the runner to `task`.
   void seize(const Error& cause, const std::function<void(Runner&)>& task);
   /// Fails the unfinished calls, and frees all but the leases. Afterwards only wait() may be called.
@@ -55,12 +63,21 @@ class Engine {
 
   [[nodiscard]] bool forked() const { return birthplace_.forked(); }
   [[nodiscard]] int rank() const { return rank_; }
+  /// Null on the CPU. On a GPU, all calls go through it.
+  [[nodiscard]] DeviceQueue* device() const { return device_.get(); }
+  /// For what never changes in it.
+  [[nodiscard]] const Context& context() const { return runner_->context(); }
+  [[nodiscard]] bool isCrowded() const { return runner_->isCrowded(); }
   [[nodiscard]] const plan::Topology& topology() const { return runner_->context().topology; }
   [[nodiscard]] int threads() const { return runner_->context().workers.threads(); }
   [[nodiscard]] node::Heap& heap() const { return runner_->context().heap(); }
   [[nodiscard]] const void* identity() const { return runner_->context().identity.get(); }
   [[nodiscard]] const Transport& transport() const { return transport_; }
   [[nodiscard]] Statistics statistics() const;
+
+  /// Takes effect with the next call that is submitted.
+  void mask(const std::vector<int>& ranks);
+  [[nodiscard]] std::vector<int> maskedRanks() const;
 
   /// With the current placement and timeout.
   [[nodiscard]] Settings settings() const;
@@ -72,6 +89,7 @@ class Engine {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  void enqueueLocked(const std::shared_ptr<Call>& call);
   void progress();
   /// Waits until this thread may drive, or until `done`, which returns false.
   template <typename Done>
@@ -95,11 +113,15 @@ class Engine {
   std::condition_variable work_;
   std::condition_variable turn_;
   std::deque<std::shared_ptr<Call>> queue_;
+  std::vector<int> toMask_;
+  std::set<int> maskedRanks_;
   bool driven_ = false;
   bool closing_ = false;
   std::atomic<int> waiters_{0};  // Callers that want to drive. Changed under the mutex.
   std::optional<Error> abortCause_;
   std::atomic<bool> aborting_{false};  // Set once, after `abortCause_`.
+  std::unique_ptr<DeviceQueue> device_;
+  bool proxied_ = false;  // Set once the greeting is over.
   std::thread progressThread_;
 };
 

@@ -1,10 +1,12 @@
 #pragma once
 
-// Seams for fault tests. Both are process-wide: set them before building an exchange.
+// Seams for fault tests. They are process-wide: set them before building an exchange.
 
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "net/link.hpp"
@@ -29,6 +31,8 @@ enum class Phase : std::uint8_t {
 struct Hooks {
   /// Replaces libfabric.
   std::shared_ptr<net::Fabric> fabric;
+  /// Replaces the identity of this machine, so that one can stand for several.
+  std::optional<std::string> machine;
   /// Runs on entering a phase, on whichever thread drives the call. For kHeaders, nothing has been sent yet.
   std::function<void(CallKind, Phase)> onPhase;
 };

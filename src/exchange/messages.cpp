@@ -53,10 +53,13 @@ void decode(Decoder& in, std::optional<Fault>& fault) {
   if (in.get<std::uint8_t>() != 0) fault = getFault(in);
 }
 
-void encode(Encoder& out, const Header& header) { encode(out.put(header.signature), header.fault); }
+void encode(Encoder& out, const Header& header) {
+  encode(out.put(header.signature).put<std::uint8_t>(header.unattended ? 1 : 0), header.fault);
+}
 
 void decode(Decoder& in, Header& header) {
   header.signature = in.get<Signature>();
+  header.unattended = in.get<std::uint8_t>() != 0;
   decode(in, header.fault);
 }
 

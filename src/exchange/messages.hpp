@@ -16,7 +16,7 @@
 namespace crossdock::exchange {
 
 /// Raised with any change to these formats or to the shared memory's layout. Ranks compare it at set-up.
-inline constexpr std::uint32_t kProtocolVersion = 1;
+inline constexpr std::uint32_t kProtocolVersion = 2;
 
 enum class MessageType : std::uint16_t {
   // The calls' lane.
@@ -34,6 +34,9 @@ enum class MessageType : std::uint16_t {
   kNotice,  ///< Notice.
   kView,    ///< A list of ranks: the survivors, as the sender sees them.
   kParcel,  ///< A key and bytes: the sender's part of an all-gather among survivors.
+  // On GPUs alone.
+  kWindow,    ///< The calls' lane, between nodes: where the receiver is to write its rows.
+  kBulletin,  ///< The watch's lane: see Bulletins.
 };
 
 /// An error on its way to other ranks.
@@ -47,6 +50,7 @@ struct Signature {
   enum Field : std::uint8_t {
     kKind,
     kRoute,
+    kTag,
     kDType,
     kHidden,
     kTopk,
@@ -79,6 +83,7 @@ struct Signature {
 struct Header {
   Signature signature{};
   std::optional<Fault> fault{};
+  bool unattended = false;  ///< On GPUs: the sender's host does not wait to learn how the call ends.
 };
 
 struct Counts {

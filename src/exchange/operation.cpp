@@ -65,6 +65,7 @@ void Operation::readHeader(int peer, base::Decoder& in) {
   }
   Header header;
   decode(in, header);
+  if (header.unattended && unattended_ != nullptr) *unattended_ = true;
   if (header.fault) {
     faults_.add(peer, nameOf(static_cast<CallKind>(header.signature[Signature::kKind])), *header.fault);
   } else if (header.signature != header_.signature) {
@@ -98,6 +99,17 @@ void Operation::listBlockers(std::vector<int>& /*ranks*/) const {}
 bool Operation::nodeAgrees() const {
   const std::vector<int>& waiting = headers_.waiting();
   return std::all_of(waiting.begin(), waiting.end(), [this](int rank) { return paths().memberOf[rank] < 0; });
+}
+
+std::vector<int> Operation::distrusted() const {
+  std::vector<int> ranks;
+  if (!context().mesh->home().alarmed()) return ranks;
+  for (const int rank : paths().members) {
+    const node::Neighbour* neighbour = context().mesh->neighbour(rank);
+    const auto farewell = neighbour != nullptr ? neighbour->farewell() : std::nullopt;
+    if (farewell && farewell->call <= number() && context().masked[rank] == 0) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 void Operation::enter(Phase phase) {

@@ -37,6 +37,12 @@ class Operation {
   /// Makes the call fail on all ranks. Only before begin().
   void refuse(Fault fault) { header_.fault = std::move(fault); }
 
+  /// Sends `flag` as Header::unattended, and raises it if any rank's header has. Only before begin().
+  void poolUnattended(bool& flag) {
+    header_.unattended = flag;
+    unattended_ = &flag;
+  }
+
   /// Before anything is sent.
   void attach(Context& context, std::uint64_t number);
   void begin();
@@ -46,6 +52,8 @@ class Operation {
   void listAwaited(std::vector<int>& ranks) const;
   /// The call will never finish: keeps what a late rank may still write from being leased again.
   virtual void abandon() {}
+  /// Whether the last step waits for something that will not wake a sleeping thread.
+  [[nodiscard]] virtual bool isPolling() const { return false; }
 
   [[nodiscard]] CallKind kind() const { return static_cast<CallKind>(header_.signature[Signature::kKind]); }
   [[nodiscard]] bool isMasked() const { return header_.signature[Signature::kMasked] != 0; }
@@ -72,6 +80,8 @@ class Operation {
   [[nodiscard]] Signature& signature() { return header_.signature; }
   [[nodiscard]] bool allAgree() const { return headers_.complete(); }
   [[nodiscard]] bool nodeAgrees() const;
+  /// The members that have given up on this call, so that what was read of their memory may be garbage.
+  [[nodiscard]] std::vector<int> distrusted() const;
 
   void enter(Phase phase);
   /// Sends an empty message to the node's other ranks.
@@ -85,6 +95,7 @@ class Operation {
   std::uint64_t number_ = 0;
   Phase phase_ = Phase::kHeaders;
   Header header_;
+  bool* unattended_ = nullptr;
   Outcome outcome_;
 
   Roll headers_{MessageType::kHeader};

@@ -17,6 +17,7 @@ constexpr milliseconds kLookEvery{1};
 constexpr microseconds kSpin{50};
 constexpr microseconds kYield{2000};
 constexpr microseconds kCrowdedYield{100};
+constexpr microseconds kNap{50};
 
 }  // namespace
 
@@ -36,6 +37,7 @@ std::optional<Outcome> Runner::resume(Operation& operation) {
   try {
     if (!begun_) {
       idleSince_ = now_ = Clock::now();
+      if (!toMask_.empty()) supervisor_.maskOnRequest(std::exchange(toMask_, {}), number_);
       operation.attach(*context_, number_);
       supervisor_.admit(operation, now_);
       begun_ = true;
@@ -87,7 +89,10 @@ void Runner::pause(Operation& operation) {
     sched_yield();
   } else {
     const Phase before = operation.phase();
-    context_->mesh->sleepUnless([&] { return step(operation, true) || operation.phase() != before; }, kTick);
+    const bool polling = operation.isPolling();
+    context_->mesh->sleepUnless(
+        [&] { return step(operation, true) || operation.phase() != before || operation.isPolling() != polling; },
+        polling ? kNap : kTick);
   }
 }
 

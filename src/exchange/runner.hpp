@@ -21,6 +21,7 @@ class Runner {
   /// Works on `operation` for a bounded time, or waits for a tick at most. Call it with the same operation until it
   /// returns an outcome.
   [[nodiscard]] std::optional<Outcome> resume(Operation& operation);
+  void maskBeforeNextCall(std::vector<int> ranks) { toMask_ = std::move(ranks); }
   /// Ends `operation`, begun or not, and breaks the exchange.
   [[nodiscard]] Error abort(Operation& operation, const Error& cause);
   /// Between calls: keeps the network moving and answers other ranks.
@@ -44,7 +45,7 @@ class Runner {
 
   [[nodiscard]] Context& context() const { return *context_; }
   [[nodiscard]] Watch& watch() { return watch_; }
-  [[nodiscard]] std::uint64_t nextCall() const { return number_; }
+  [[nodiscard]] bool isCrowded() const { return crowded_; }
 
  private:
   using Time = Watch::Time;
@@ -65,6 +66,7 @@ class Runner {
 
   std::uint64_t number_ = 0;  // Of the running call, or else the next.
   bool begun_ = false;
+  std::vector<int> toMask_;
   std::optional<Error> broken_;
   Time now_;
   Time lookedAt_;

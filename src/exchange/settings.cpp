@@ -36,7 +36,8 @@ Settings::Settings(const ExchangeOptions& options, int rank, int ranks)
       provider(optionOr(options.provider, readText, Variable::kProvider)),
       iface(optionOr(options.iface, readText, Variable::kIface)),
       interrupted(options.interrupted),
-      log(options.log) {
+      log(options.log),
+      device(options.device) {
   checkPlacement(placement, ranks);
   checkTimeout(timeoutSeconds);
   require(options.numExperts == 0 || options.numExperts == placement.experts(),
@@ -48,6 +49,20 @@ Settings::Settings(const ExchangeOptions& options, int rank, int ranks)
   require(options.ranksPerDomain.value_or(1) >= 1,
           fmt::format("ranksPerDomain is {}; give a positive number", ranksPerDomain));
   if (!log) log = [](const std::string& line) { std::fputs((line + '\n').c_str(), stderr); };
+
+  if (!device.isCuda()) return;
+  maxSms = optionOr(options.maxSms, readCount, Variable::kMaxSms);
+  require(maxSms.value_or(1) >= 1, fmt::format("maxSms is {}; give a positive number", maxSms.value_or(1)));
+  idleHeap = optionOr(options.idleHeap, readBytes, Variable::kIdleHeap).value_or(idleHeap);
+  if (readText(Variable::kGpuDirect) != "auto") gpuDirect = readFlag(Variable::kGpuDirect);
+}
+
+bool isInterrupted(const std::function<bool()>& interrupted) {
+  try {
+    return interrupted && interrupted();
+  } catch (...) {
+    return true;
+  }
 }
 
 }  // namespace crossdock::exchange

@@ -28,6 +28,15 @@ struct Settings {
   std::optional<std::string> iface;
   std::function<bool()> interrupted;
   std::function<void(const std::string&)> log;
+
+  Device device;
+  std::optional<int> maxSms;
+  std::size_t idleHeap = std::size_t{256} << 20;
+  std::optional<bool> gpuDirect;  ///< Unset for "where possible".
 };
+
+/// Asks Settings::interrupted. An exception counts as "yes", since it cannot unwind through a call that other ranks are
+/// part of.
+[[nodiscard]] bool isInterrupted(const std::function<bool()>& interrupted);
 
 }  // namespace crossdock::exchange

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "exchange/agreement.hpp"
+#include "exchange/together.hpp"
 #include "node/machine.hpp"
 
 namespace crossdock::exchange {
@@ -14,38 +15,11 @@ namespace {
 using base::Decoder;
 using base::Encoder;
 
-/// Runs `step` on every rank and gathers what each wrote. If it threw anywhere, every rank throws alike.
-std::vector<std::string> together(const Group& group, const std::function<void(Encoder&)>& step) {
-  Encoder body;
-  std::optional<Fault> fault;
-  try {
-    step(body);
-  } catch (const Error& error) {
-    fault = Fault{error.code(), error.what()};
-  }
-  Encoder message;
-  encode(message.put(kProtocolVersion), fault);
-  std::vector<std::string> bodies = allGatherStrings(group, message.putText(body.text()).text());
-
-  Setting version{"Crossdock's protocol version", {}};
-  for (const std::string& each : bodies) version.values.push_back(std::to_string(Decoder(each).get<std::uint32_t>()));
-  if (const auto mismatch = findMismatch(version)) throw Error(*mismatch);
-  Faults faults;
-  for (int rank = 0; rank < group.size; ++rank) {
-    Decoder in(bodies[rank]);
-    in.take(sizeof kProtocolVersion);
-    decode(in, fault);
-    if (fault) faults.add(rank, "set-up", *fault);
-    bodies[rank] = in.getText();
-  }
-  if (!faults.empty()) throw faults.toError();
-  return bodies;
-}
-
 struct Introduction {
   int experts = 0;
   std::uint64_t placement = 0;
   int ranksPerDomain = 0;
+  int onGpu = 0;
   std::string machine;
   std::string node;  ///< Ranks try to share memory if this and the machine are equal.
   node::Ticket ticket{};
@@ -56,22 +30,29 @@ std::vector<Introduction> introduce(const Group& group, const std::function<Sett
                                     std::optional<Settings>& settings, std::optional<node::Handover>& handover) {
   const auto bodies = together(group, [&](Encoder& out) {
     const Settings& own = settings.emplace(settle());
-    out.put(own.placement.experts()).put(own.placement.digest()).put(own.ranksPerDomain).putText(node::machineId());
+    if (const auto reason = own.device.isCuda() ? cuda::unavailableReason() : std::nullopt) {
+      throw Error(ErrorCode::kUnavailable, *reason);
+    }
+    out.put(own.placement.experts()).put(own.placement.digest()).put(own.ranksPerDomain);
+    out.put(own.device.isCuda() ? 1 : 0).putText(hooks().machine.value_or(node::machineId()));
     out.putText(fmt::format("{}/{}", own.domain, own.node))
         .put(handover.emplace().ticket())
         .putList(node::allowedCpus());
   });
   std::vector<Introduction> all(group.size);
-  std::array<Setting, 3> shared{{{"numExperts", {}}, {"placement", {}}, {"ranksPerDomain", {}}}};
+  std::array<Setting, 4> shared{{{"numExperts", {}}, {"placement", {}}, {"ranksPerDomain", {}}, {"device", {}}}};
   for (int rank = 0; rank < group.size; ++rank) {
     Decoder in(bodies[rank]);
     Introduction& each = all[rank];
-    each = {
-        in.get<int>(), in.get<std::uint64_t>(), in.get<int>(), in.getText(), in.getText(), in.get<node::Ticket>(), {}};
+    each = {in.get<int>(),          in.get<std::uint64_t>(),
+            in.get<int>(),          in.get<int>(),
+            in.getText(),           in.getText(),
+            in.get<node::Ticket>(), {}};
     in.getList(each.cpus);
     shared[0].values.push_back(std::to_string(each.experts));
     shared[1].values.push_back(fmt::format("the one with digest {:016x}", each.placement));
     shared[2].values.push_back(each.ranksPerDomain > 0 ? std::to_string(each.ranksPerDomain) : "none");
+    shared[3].values.emplace_back(each.onGpu != 0 ? "cuda" : "cpu");
   }
   for (const Setting& setting : shared) {
     if (const auto mismatch = findMismatch(setting)) throw Error(*mismatch);
@@ -180,9 +161,10 @@ std::string agreeOnProvider(const Group& group, net::Fabric& fabric, const net::
 }
 
 std::unique_ptr<net::Network> joinNetwork(const Group& group, const Settings& settings, const Host& host,
-                                          const plan::Topology& topology) {
+                                          const plan::Topology& topology, const DeviceSite* device) {
   const std::shared_ptr<net::Fabric> fabric = hooks().fabric ? hooks().fabric : net::systemFabric();
-  const net::LinkRequest request{group.rank, group.size, host.index, host.ranks, settings.provider, settings.iface};
+  net::LinkRequest request{group.rank, group.size, host.index, host.ranks, settings.provider, settings.iface};
+  if (device != nullptr) device->describeTo(request);
   const std::string provider = agreeOnProvider(group, *fabric, request);
   std::unique_ptr<net::Network> network;
   auto addresses = together(group, [&](Encoder& out) {
@@ -192,6 +174,22 @@ std::unique_ptr<net::Network> joinNetwork(const Group& group, const Settings& se
   for (std::string& address : addresses) address = Decoder(address).getText();
   together(group, [&](Encoder&) { network->connect(std::move(addresses)); });
   return network;
+}
+
+/// On GPUs, a node is the ranks that can map each other's GPU memory. Those of them on one machine also share
+/// mailboxes.
+std::unique_ptr<DeviceSite> surveyDevice(const Group& group, const Settings& settings,
+                                         const std::vector<Introduction>& all, Host& host) {
+  if (!settings.device.isCuda()) return nullptr;
+  Candidates candidates;
+  for (int rank = 0; rank < group.size; ++rank) {
+    if (all[rank].node == all[group.rank].node) candidates.all.push_back(rank);
+    candidates.machineOfRank.push_back(all[rank].machine);
+  }
+  std::unique_ptr<DeviceSite> device = surveyGpus(group, settings, candidates);
+  const plan::Topology& nodes = device->topology();
+  std::erase_if(host.candidates, [&](int rank) { return nodes.nodeOf(rank) != nodes.nodeOf(group.rank); });
+  return device;
 }
 
 void checkGroup(const Group& group) {
@@ -214,11 +212,17 @@ Site setUp(const Group& group, const std::function<Settings()>& settle) {
   std::optional<Settings> settings;
   std::optional<node::Handover> handover;
   const std::vector<Introduction> all = introduce(group, settle, settings, handover);
-  const Host host(all, group.rank);
+  Host host(all, group.rank);
+  std::unique_ptr<DeviceSite> device = surveyDevice(group, settings.value(), all, host);
 
   NodeParts parts;
   plan::Topology topology = joinNode(group, settings.value(), all, host, handover.value(), parts);
-  auto network = topology.nodes() > 1 ? joinNetwork(group, *settings, host, topology) : nullptr;
+  auto network = topology.nodes() > 1 ? joinNetwork(group, *settings, host, topology, device.get()) : nullptr;
+  Transport transport = network ? network->describe() : Transport();
+  if (device) {
+    together(group, [&](Encoder&) { transport.gpuPath = device->furnish(network.get()); });
+    topology = device->topology();
+  }
   const int threads =
       settings->threads.value_or(static_cast<int>(std::clamp(std::floor(host.cores), 1.0, kMostThreads)));
   return {group.rank,
@@ -226,7 +230,9 @@ Site setUp(const Group& group, const std::function<Settings()>& settle) {
           std::move(topology),
           std::make_unique<Mesh>(std::move(parts.home), std::move(parts.neighbours), std::move(network)),
           threads,
-          host.cores < 1};
+          host.cores < (device ? 2 : 1),
+          std::move(transport),
+          std::move(device)};
 }
 
 }  // namespace crossdock::exchange

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "crossdock/group.hpp"
+#include "exchange/device_queue.hpp"
 #include "exchange/mesh.hpp"
 #include "exchange/settings.hpp"
 
@@ -17,7 +18,9 @@ struct Site {
   plan::Topology topology;
   std::unique_ptr<Mesh> mesh;
   int threads;
-  bool crowded;  ///< Whether its cores are too few for the ranks that share them.
+  bool crowded;  ///< Whether its cores are too few for the ranks that share them. On a GPU a rank keeps two busy.
+  Transport transport;
+  std::unique_ptr<DeviceSite> device;  ///< Null on the CPU.
 };
 
 /// Finds the nodes, maps the heaps and opens the network. Collective: a failure on any rank, `settle`'s included,

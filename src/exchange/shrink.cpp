@@ -226,6 +226,7 @@ Shrunk shrink(Engine& old, const std::optional<std::vector<int>>& listed) {
   const Error cause(ErrorCode::kInterrupted,
                     fmt::format("rank {0}, shrink: rank {0} has begun to shrink the exchange; call shrink() too", self),
                     {self}, self);
+  if (old.device() != nullptr) old.device()->awaitClaimedCalls();
   old.seize(cause, [&](Runner& runner) {
     runner.leave(Notice::kBroken, cause);
     if (!listed) survivors = Election(runner).run(waiter, patience);

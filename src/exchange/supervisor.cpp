@@ -179,10 +179,21 @@ void Supervisor::blame(const Operation& operation, ErrorCode code, std::vector<i
                     std::move(named), context_.rank);
   if (!operation.isMasked() || culprits.empty()) throw Error(cause);
 
-  if (!firstMasking_) firstMasking_ = cause;
   lastMaskingAt_ = base::Clock::now();
-  for (const int rank : culprits) {
-    watch_.notify(rank, {Notice::kCutOff, operation.number(), cause});
+  cutOff(culprits, operation.number(), cause);
+}
+
+void Supervisor::maskOnRequest(std::vector<int> ranks, std::uint64_t call) {
+  std::sort(ranks.begin(), ranks.end());
+  const std::string text = fmt::format("rank {}, before call {}: {} {} gone: masked by the caller", context_.rank, call,
+                                       listRanks(ranks), isOrAre(ranks));
+  cutOff(ranks, call, Error(ErrorCode::kRankGone, text, ranks, context_.rank));
+}
+
+void Supervisor::cutOff(const std::vector<int>& ranks, std::uint64_t call, const Error& cause) {
+  if (!firstMasking_) firstMasking_ = cause;
+  for (const int rank : ranks) {
+    watch_.notify(rank, {Notice::kCutOff, call, cause});
     context_.mesh->calls().forget(rank);
     if (std::exchange(context_.masked[rank], 1) == 0) context_.maskedRanks.push_back(rank);
   }

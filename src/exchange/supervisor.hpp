@@ -20,6 +20,8 @@ class Supervisor {
 
   /// Before a call sends anything.
   void admit(const Operation& operation, Time now);
+  /// Masks `ranks` from `call` on, which has not begun.
+  void maskOnRequest(std::vector<int> ranks, std::uint64_t call);
   /// Restarts the deadline.
   void noteProgress(Time now) {
     progressAt_ = now;
@@ -38,6 +40,7 @@ class Supervisor {
   void judge(const Operation& operation, Time now, base::Clock::duration timeout);
   [[nodiscard]] std::string describeLateness(const Inquiry::Findings& findings) const;
   void blame(const Operation& operation, ErrorCode code, std::vector<int> culprits, const std::string& finding);
+  void cutOff(const std::vector<int>& ranks, std::uint64_t call, const Error& cause);
 
   Context& context_;
   Watch& watch_;

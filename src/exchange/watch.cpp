@@ -27,6 +27,11 @@ void Watch::look(const Status& status) {
     }
   }
   if (mesh_.network() == nullptr) return;
+  if (bulletins_ != nullptr) {
+    for (const auto& [rank, text] : bulletins_->takeOutgoing()) {
+      if (!peers_[rank].isGone()) mesh_.watch().send(rank, MessageType::kBulletin, 0, base::bytesOf(text));
+    }
+  }
   for (net::LinkEvents::Failure& failure : mesh_.network()->takeFailures()) {
     Peer& peer = peers_[failure.peer];
     if (peer.failedAt) continue;
@@ -71,6 +76,9 @@ void Watch::receive(int sender, const Message& message, const Status& status) {
       peer.parcels[key] = in.getText();
       return;
     }
+    case MessageType::kBulletin:
+      if (bulletins_ != nullptr) return bulletins_->receive(sender, in);
+      [[fallthrough]];
     default:
       throw Error(ErrorCode::kProtocol, "it sent a message of an unknown type");
   }

@@ -12,6 +12,19 @@
 
 namespace crossdock::exchange {
 
+/// News that other threads want told to other ranks, whether or not a call is running.
+class Bulletins {
+ public:
+  Bulletins() = default;
+  Bulletins(const Bulletins&) = delete;
+  Bulletins& operator=(const Bulletins&) = delete;
+  virtual ~Bulletins() = default;
+
+  /// Each with the rank that it is for.
+  [[nodiscard]] virtual std::vector<std::pair<int, std::string>> takeOutgoing() = 0;
+  virtual void receive(int sender, base::Decoder& in) = 0;
+};
+
 /// What this rank knows of the others' health, and its answers about its own. It judges nothing.
 class Watch {
  public:
@@ -47,6 +60,8 @@ class Watch {
   /// The ranks that have sent a notice, in the order heard.
   [[nodiscard]] const std::vector<int>& leavers() const { return leavers_; }
 
+  /// Only from now on are bulletins sent and taken. They must outlive the last look().
+  void carry(Bulletins& bulletins) { bulletins_ = &bulletins; }
   /// Takes in the news, and answers pings with `status`.
   void look(const Status& status);
   /// Checks whether the node's ranks among `ranks` have exited, at a system call each.
@@ -66,6 +81,7 @@ class Watch {
 
   Mesh& mesh_;
   const int rank_;
+  Bulletins* bulletins_ = nullptr;
   std::vector<Peer> peers_;
   std::vector<int> leavers_;
   base::Encoder encoder_;

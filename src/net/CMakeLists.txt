@@ -4,9 +4,10 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET GLOBAL hwloc>=2.1)
 
 crossdock_layer(crossdock_fabric
-  SOURCES endpoint.cpp endpoint_setup.cpp fabric_link.cpp gid.cpp libfabric.cpp machine.cpp nic_choice.cpp
-          pci_tree.cpp provider.cpp socket_guard.cpp system_fabric.cpp
+  SOURCES endpoint.cpp endpoint_areas.cpp endpoint_setup.cpp fabric_link.cpp gid.cpp libfabric.cpp machine.cpp
+          nic_choice.cpp pci_tree.cpp provider.cpp socket_guard.cpp system_fabric.cpp
   USES crossdock_base PkgConfig::hwloc ${CMAKE_DL_LIBS})
 target_include_directories(crossdock_fabric SYSTEM PRIVATE ${CROSSDOCK_LIBFABRIC_INCLUDE_DIR})
 
-crossdock_layer(crossdock_net SOURCES network.cpp ring_pipe.cpp USES crossdock_fabric crossdock_plan crossdock_base)
+crossdock_layer(crossdock_net SOURCES network.cpp registry.cpp ring_pipe.cpp transfers.cpp
+  USES crossdock_fabric crossdock_plan crossdock_base)

@@ -20,9 +20,8 @@ struct PieceOffset {
 };
 
 PieceOffset locate(std::size_t offset, std::size_t pieces) {
-  constexpr std::size_t kStride = kPieceBytes - kMaxWriteBytes;
-  const std::size_t piece = std::min(offset / kStride, pieces - 1);
-  return {piece, offset - piece * kStride};
+  const std::size_t piece = std::min(offset / kPieceStride, pieces - 1);
+  return {piece, offset - piece * kPieceStride};
 }
 
 template <typename T>
@@ -34,24 +33,8 @@ T* elementAt(std::vector<T>& list, void* pointer) {
 
 }  // namespace
 
-bool Endpoint::post(std::size_t target, const Write& write) {
-  // Any stronger completion than "the source is free" costs TCP an acknowledgement per write.
-  return submit(target, write, FI_REMOTE_CQ_DATA | FI_INJECT_COMPLETE);
-}
-
-bool Endpoint::delivered() {
-  bool delivered = true;
-  for (std::size_t i = 0; i < targets_.size(); ++i) {
-    const Target& target = targets_[i];
-    if (!target.failure.empty()) continue;
-    // A connection is ordered, so the acknowledgement of an empty write covers all before it.
-    if (target.unconfirmed) static_cast<void>(submit(i, Write{}, FI_DELIVERY_COMPLETE));
-    delivered = delivered && (!target.failure.empty() || (!target.unconfirmed && target.inFlight == 0));
-  }
-  return delivered;
-}
-
-bool Endpoint::submit(std::size_t targetNumber, const Write& write, std::uint64_t flags) {
+template <typename Start>
+bool Endpoint::submit(std::size_t targetNumber, std::optional<std::uint32_t> tag, const Start& start) {
   Target& target = targets_[targetNumber];
   if (!target.failure.empty()) {
     failures_.push_back({target.peer, target.failure});
@@ -61,14 +44,8 @@ bool Endpoint::submit(std::size_t targetNumber, const Write& write, std::uint64_
 
   Operation* operation = idle_.back();
   operation->target = targetNumber;
-  operation->tag = write.bytes != 0 ? std::optional(write.tag) : std::nullopt;
-  const iovec source{region_.data() + write.localOffset, write.bytes};
-  void* descriptor = fi_mr_desc(pieces_[locate(write.localOffset, pieces_.size()).piece].get());
-  const PieceOffset remote = locate(write.remoteOffset, target.pieces.size());
-  const RemotePiece& piece = target.pieces[remote.piece];
-  const fi_rma_iov destination{piece.address + remote.offset, write.bytes, piece.key};
-  const fi_msg_rma message{&source, &descriptor, 1, target.address, &destination, 1, operation, write.immediate};
-  const ssize_t result = fi_writemsg(endpoint_.get(), &message, flags | FI_COMPLETION);
+  operation->tag = tag;
+  const ssize_t result = start(target.address, operation);
   if (result == -FI_EAGAIN) return refuse(target);
   if (result != 0) {
     fail(target, library_->explain(result));
@@ -78,8 +55,55 @@ bool Endpoint::submit(std::size_t targetNumber, const Write& write, std::uint64_
   ++target.inFlight;
   const bool lastToConnect = !std::exchange(target.reached, true) && --unreached_ == 0;
   if (lastToConnect && family_ == Family::kTcp) SocketGuard::closeOnExec();
-  target.unconfirmed = family_ == Family::kTcp && write.bytes != 0;
+  target.unconfirmed = family_ == Family::kTcp && tag.has_value();
   return true;
+}
+
+bool Endpoint::post(std::size_t target, const Write& write) { return post(target, write, targets_[target].pieces); }
+
+bool Endpoint::post(std::size_t target, const Write& write, std::span<const RemotePiece> pieces) {
+  // Any stronger completion than "the source is free" costs TCP an acknowledgement per write. On a GPU, though, nothing
+  // must tempt a provider to free the source by copying it.
+  const std::uint64_t completion = memoryOf(write.area).onGpu ? FI_TRANSMIT_COMPLETE : FI_INJECT_COMPLETE;
+  return submitWrite(target, write, pieces, FI_REMOTE_CQ_DATA | completion);
+}
+
+bool Endpoint::submitWrite(std::size_t target, const Write& write, std::span<const RemotePiece> pieces,
+                           std::uint64_t flags) {
+  return submit(target, write.bytes != 0 ? std::optional(write.tag) : std::nullopt, [&](fi_addr_t to, void* context) {
+    const Memory& memory = memoryOf(write.area);
+    const iovec source{pointerTo(memory.address + write.localOffset), write.bytes};
+    void* descriptor = fi_mr_desc(memory.pieces[locate(write.localOffset, memory.pieces.size()).piece].get());
+    const PieceOffset remote = locate(write.remoteOffset, pieces.size());
+    const fi_rma_iov destination{pieces[remote.piece].address + remote.offset, write.bytes, pieces[remote.piece].key};
+    const fi_msg_rma message{&source, &descriptor, 1, to, &destination, 1, context, write.immediate};
+    return fi_writemsg(endpoint_.get(), &message, flags | FI_COMPLETION);
+  });
+}
+
+bool Endpoint::flush(Area area, std::size_t offset, std::uint32_t tag) {
+  return submit(self_, tag, [&](fi_addr_t self, void* context) {
+    const Memory& memory = memoryOf(area);
+    const PieceOffset place = locate(offset, memory.pieces.size());
+    const RemotePiece piece = remotePiece(memory, place.piece);
+    const fi_rma_iov source{piece.address + place.offset, 1, piece.key};
+    const iovec sink{&flushed_, 1};
+    void* descriptor = fi_mr_desc(flushSink_.pieces[0].get());
+    const fi_msg_rma message{&sink, &descriptor, 1, self, &source, 1, context, 0};
+    return fi_readmsg(endpoint_.get(), &message, FI_COMPLETION);
+  });
+}
+
+bool Endpoint::delivered() {
+  bool delivered = true;
+  for (std::size_t i = 0; i < targets_.size(); ++i) {
+    const Target& target = targets_[i];
+    if (!target.failure.empty()) continue;
+    // A connection is ordered, so the acknowledgement of an empty write covers all before it.
+    if (target.unconfirmed) static_cast<void>(submitWrite(i, Write{}, target.pieces, FI_DELIVERY_COMPLETE));
+    delivered = delivered && (!target.failure.empty() || (!target.unconfirmed && target.inFlight == 0));
+  }
+  return delivered;
 }
 
 bool Endpoint::hasRoom(const Target& target) const {
@@ -104,7 +128,8 @@ bool Endpoint::refuse(Target& target) {
 }
 
 void Endpoint::fail(Target& target, std::string_view cause) {
-  if (target.failure.empty()) target.failure = fmt::format("a write through {} failed: {}", device(), cause);
+  const char* what = target.peer < 0 ? "a read of the GPU's memory" : "a write";
+  if (target.failure.empty()) target.failure = fmt::format("{} through {} failed: {}", what, device(), cause);
   failures_.push_back({target.peer, target.failure});
 }
 
@@ -146,7 +171,7 @@ const Endpoint::Operation* Endpoint::finish(void* context) {
 }
 
 bool Endpoint::readError() {
-  fi_cq_err_entry error{};
+  Padded<fi_cq_err_entry> error{};
   if (fi_cq_readerr(queue_.get(), &error, 0) != 1) return false;
   std::string cause(library_->explain(error.err));
   if (error.prov_errno != 0 && family_ != Family::kTcp) {
@@ -179,7 +204,7 @@ void Endpoint::postReceives() {
   auto next = unposted_.begin();
   for (; next != unposted_.end(); ++next) {
     const ssize_t result =
-        fi_recv(endpoint_.get(), region_.data(), 0, fi_mr_desc(pieces_[0].get()), FI_ADDR_UNSPEC, *next);
+        fi_recv(endpoint_.get(), region_.data(), 0, fi_mr_desc(rings_.pieces[0].get()), FI_ADDR_UNSPEC, *next);
     if (result == 0) continue;
     if (result != -FI_EAGAIN) {
       failures_.push_back({-1, fmt::format("posting a receive on {} failed: {}", device(), library_->explain(result))});

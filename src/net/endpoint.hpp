@@ -3,8 +3,10 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,7 +24,9 @@ inline constexpr std::size_t kPieceBytes = std::size_t{1} << 30;
 /// Pieces overlap by this much, so no write straddles two: it has one immediate, and so cannot be split.
 inline constexpr std::size_t kMaxWriteBytes = std::size_t{64} << 20;
 
-/// Where a piece of a peer's region is, to its NIC.
+inline constexpr std::size_t kPieceStride = kPieceBytes - kMaxWriteBytes;
+
+/// Where a piece of a peer's area is, to its NIC.
 struct RemotePiece {
   std::uint64_t address;
   std::uint64_t key;
@@ -35,7 +39,10 @@ struct EndpointAddress {
   std::vector<RemotePiece> pieces;
 };
 
-[[nodiscard]] std::size_t countPieces(std::size_t regionBytes);
+[[nodiscard]] std::size_t countPieces(std::size_t areaBytes);
+
+/// Libfabric takes a GPU's addresses as pointers too.
+[[nodiscard]] inline void* pointerTo(std::uint64_t address) { return std::bit_cast<void*>(address); }
 
 enum class Rest : std::uint8_t {
   kSleep,  ///< The endpoint's descriptor will announce work.
@@ -43,7 +50,7 @@ enum class Rest : std::uint8_t {
   kNone,   ///< There is work already.
 };
 
-/// One domain, queue and endpoint on one NIC, with the region registered on it.
+/// One domain, queue and endpoint on one NIC, with the region and any other areas registered on it.
 class Endpoint {
  public:
   Endpoint(const Libfabric& library, const Port& port, Family family, const LinkRequest& request,
@@ -53,8 +60,17 @@ class Endpoint {
   /// Adds a peer's endpoint, which is then called by the number returned.
   [[nodiscard]] std::size_t addTarget(int peer, const EndpointAddress& address);
 
+  /// Throws kSystem, and then keeps no part of the buffer registered.
+  void enrol(Area area, const Buffer& buffer);
+  void withdraw(Area area) { areas_.erase(area); }
+  [[nodiscard]] std::vector<RemotePiece> piecesOf(Area area) const;
+
   /// Takes the write, unless there is no room for it now. If it fails at once, the next poll says so.
   [[nodiscard]] bool post(std::size_t target, const Write& write);
+  /// The same, into the area of the peer that consists of `pieces`.
+  [[nodiscard]] bool post(std::size_t target, const Write& write, std::span<const RemotePiece> pieces);
+  /// As Link::flush.
+  [[nodiscard]] bool flush(Area area, std::size_t offset, std::uint32_t tag);
   void poll(LinkEvents& events);
   [[nodiscard]] bool delivered();
   [[nodiscard]] Rest prepareToSleep();
@@ -62,19 +78,25 @@ class Endpoint {
 
   [[nodiscard]] const std::string& device() const { return port_.nic.name; }
   [[nodiscard]] bool emulatesWrites() const { return emulatesWrites_; }
+  [[nodiscard]] bool reachesGpu() const { return reachesGpu_; }
   [[nodiscard]] std::size_t maxWriteBytes() const;
   /// Leaks the provider's objects, which belong to the parent of a forked process.
   void abandon();
 
  private:
   struct Target {
-    int peer;
+    int peer;  ///< -1 for this endpoint itself.
     fi_addr_t address;
     std::vector<RemotePiece> pieces;
     std::size_t inFlight = 0;
     bool reached = false;      ///< A write was accepted, so a connection existed.
     bool unconfirmed = false;  ///< Writes may lie in a socket.
     std::string failure{};
+  };
+  struct Memory {
+    std::uint64_t address = 0;
+    bool onGpu = false;
+    std::vector<Handle<fid_mr>> pieces{};
   };
   /// The provider owns `context`, which must come first, from posting until completion.
   struct Operation {
@@ -84,9 +106,16 @@ class Endpoint {
   };
 
   void openQueue(std::size_t entries);
-  void registerRegion();
-  void configureEfa();
-  [[nodiscard]] bool submit(std::size_t target, const Write& write, std::uint64_t flags);
+  void configure();
+  void prepareFlushes();
+  [[nodiscard]] Memory registered(const Buffer& buffer, std::uint64_t access, std::string_view what);
+  [[nodiscard]] const Memory& memoryOf(Area area) const { return area == kRegion ? rings_ : areas_.at(area); }
+  [[nodiscard]] RemotePiece remotePiece(const Memory& memory, std::size_t piece) const;
+  [[nodiscard]] bool submitWrite(std::size_t target, const Write& write, std::span<const RemotePiece> pieces,
+                                 std::uint64_t flags);
+  /// Calls `start` with a context, if there is room for another operation toward `target`.
+  template <typename Start>
+  [[nodiscard]] bool submit(std::size_t target, std::optional<std::uint32_t> tag, const Start& start);
   [[nodiscard]] bool hasRoom(const Target& target) const;
   [[nodiscard]] bool refuse(Target& target);
   void fail(Target& target, std::string_view cause);
@@ -103,6 +132,7 @@ class Endpoint {
   Family family_;
   std::span<std::byte> region_;
   bool emulatesWrites_ = false;
+  bool reachesGpu_ = false;
   int waitFd_ = -1;
   bool refused_ = false;  ///< A write, since the last rest. No descriptor announces the end of that.
 
@@ -116,6 +146,9 @@ class Endpoint {
   std::size_t oldestReceive_ = 0;
   std::vector<LinkEvents::Failure> failures_;
   SocketGuard sockets_;
+  std::uint64_t lastKey_ = 0;
+  std::size_t self_ = 0;       ///< The target that flushes read from,
+  std::uint64_t flushed_ = 0;  ///< and where their byte goes.
 
   // Closed from the bottom up, and before the contexts above go.
   Handle<fid_fabric> fabric_;
@@ -123,7 +156,9 @@ class Endpoint {
   Handle<fid_av> addresses_;
   Handle<fid_wait> waitSet_;
   Handle<fid_cq> queue_;
-  std::vector<Handle<fid_mr>> pieces_;
+  Memory rings_;
+  Memory flushSink_;
+  std::map<Area, Memory> areas_;
   Handle<fid_ep> endpoint_;
 };
 

@@ -20,11 +20,6 @@ constexpr std::size_t kMaxNameBytes = 256;
 
 }  // namespace
 
-std::size_t countPieces(std::size_t regionBytes) {
-  constexpr std::size_t kStride = kPieceBytes - kMaxWriteBytes;
-  return regionBytes <= kPieceBytes ? 1 : (regionBytes - kMaxWriteBytes - 1) / kStride + 1;
-}
-
 Endpoint::Endpoint(const Libfabric& library, const Port& port, Family family, const LinkRequest& request,
                    std::span<std::byte> region, std::size_t maxWrites)
     : library_(&library), port_(port), family_(family), region_(region), operations_(maxWrites) {
@@ -49,17 +44,19 @@ Endpoint::Endpoint(const Libfabric& library, const Port& port, Family family, co
 
   // Neither EFA nor verbs guards a queue against overrun, so it holds every write from and toward this rank.
   openQueue(2 * maxWrites);
-  registerRegion();
+  rings_ = registered({reinterpret_cast<std::uintptr_t>(region.data()), region.size()},
+                      FI_WRITE | FI_REMOTE_WRITE | (receives_.empty() ? 0 : FI_RECV), "registering the rings");
 
   fid_ep* endpoint = nullptr;
   check(fi_endpoint(domain, info, &endpoint, nullptr), "fi_endpoint");
   endpoint_.reset(endpoint);
   check(fi_ep_bind(endpoint, &addresses->fid, 0), "fi_ep_bind");
   check(fi_ep_bind(endpoint, &queue_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
-  if (family == Family::kEfa) configureEfa();
+  configure();
   check(fi_enable(endpoint), "fi_enable");
   if (family == Family::kTcp) sockets_.add(SocketGuard::End::kOwn, address().name);
   postReceives();
+  if (reachesGpu_ && request.gpuNeedsFlush) prepareFlushes();
 }
 
 void Endpoint::openQueue(std::size_t entries) {
@@ -89,43 +86,41 @@ void Endpoint::openQueue(std::size_t entries) {
   queue_.reset(queue);
 }
 
-void Endpoint::registerRegion() {
-  for (std::size_t i = 0; i < countPieces(region_.size()); ++i) {
-    const std::span<std::byte> rest = region_.subspan(i * (kPieceBytes - kMaxWriteBytes));
-    const std::uint64_t access = FI_WRITE | FI_REMOTE_WRITE | (receives_.empty() ? 0 : FI_RECV);
-    fid_mr* piece = nullptr;
-    check(
-        fi_mr_reg(domain_.get(), rest.data(), std::min(rest.size(), kPieceBytes), access, 0, i + 1, 0, &piece, nullptr),
-        "registering the rings");
-    pieces_.emplace_back(piece);
+void Endpoint::configure() {
+  const auto forbid = [&](int option) {
+    const bool permitted = false;
+    return fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, option, &permitted, sizeof permitted) == 0;
+  };
+  const bool hasGpuMemory = (port_.info->caps & FI_HMEM) != 0 && family_ != Family::kTcp;
+  if (family_ != Family::kEfa) {
+    // Verbs hands every write to the NIC as it is, so it calls no CUDA whether or not it knows the option.
+    if (hasGpuMemory && library_->atLeast(1, 18)) forbid(kCudaApiPermitted);
+    reachesGpu_ = hasGpuMemory;
+    return;
   }
-}
-
-void Endpoint::configureEfa() {
   emulatesWrites_ = true;
   if (!library_->atLeast(1, 18)) return;
-  // Both only save work, since the rings are in host memory: a refusal is harmless.
-  const bool permitted = false;
-  fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, kCudaApiPermitted, &permitted, sizeof permitted);
-  if (library_->atLeast(1, 21)) {
-    fi_setopt(&endpoint_->fid, FI_OPT_ENDPOINT, kSharedMemoryPermitted, &permitted, sizeof permitted);
-  }
+  const bool callsNoCuda = forbid(kCudaApiPermitted);
+  if (library_->atLeast(1, 21)) forbid(kSharedMemoryPermitted);
   std::size_t size = sizeof emulatesWrites_;
   if (fi_getopt(&endpoint_->fid, FI_OPT_ENDPOINT, kEfaEmulatedWrite, &emulatesWrites_, &size) != 0) {
     emulatesWrites_ = std::string_view(port_.info->fabric_attr->name) != "efa-direct";
   }
+  // A CUDA copy could wait for a stream that waits for this thread. An emulated write is copied at both ends.
+  reachesGpu_ = hasGpuMemory && callsNoCuda && !emulatesWrites_;
+}
+
+void Endpoint::prepareFlushes() {
+  flushSink_ =
+      registered({reinterpret_cast<std::uintptr_t>(&flushed_), sizeof flushed_}, FI_READ, "registering a word");
+  self_ = addTarget(-1, address());
 }
 
 EndpointAddress Endpoint::address() const {
-  EndpointAddress address{std::string(kMaxNameBytes, '\0'), port_.subnet, {}};
+  EndpointAddress address{std::string(kMaxNameBytes, '\0'), port_.subnet, piecesOf(kRegion)};
   std::size_t size = address.name.size();
   check(fi_getname(&endpoint_->fid, address.name.data(), &size), "fi_getname");
   address.name.resize(size);
-  const bool byPointer = (port_.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0;
-  for (std::size_t i = 0; i < pieces_.size(); ++i) {
-    const auto start = reinterpret_cast<std::uintptr_t>(region_.data() + i * (kPieceBytes - kMaxWriteBytes));
-    address.pieces.push_back({byPointer ? start : 0, fi_mr_key(pieces_[i].get())});
-  }
   return address;
 }
 
@@ -140,7 +135,8 @@ std::size_t Endpoint::addTarget(int peer, const EndpointAddress& address) {
   }
   fi_addr_t number = FI_ADDR_NOTAVAIL;
   const int inserted = fi_av_insert(addresses_.get(), address.name.data(), 1, &number, 0, nullptr);
-  check(inserted == 0 ? -FI_EADDRNOTAVAIL : inserted, fmt::format("adding the address of rank {}", peer));
+  check(inserted == 0 ? -FI_EADDRNOTAVAIL : inserted,
+        peer < 0 ? "adding its own address" : fmt::format("adding the address of rank {}", peer));
   if (family_ == Family::kTcp) sockets_.add(SocketGuard::End::kPeer, address.name);
   ++unreached_;
   targets_.push_back({peer, number, address.pieces});
@@ -152,7 +148,10 @@ std::size_t Endpoint::maxWriteBytes() const { return std::min(kMaxWriteBytes, po
 void Endpoint::abandon() {
   const auto leak = [](auto& handle) { static_cast<void>(handle.release()); };
   leak(endpoint_);
-  std::for_each(pieces_.begin(), pieces_.end(), leak);
+  const auto leakPieces = [&](Memory& memory) { std::for_each(memory.pieces.begin(), memory.pieces.end(), leak); };
+  leakPieces(rings_);
+  leakPieces(flushSink_);
+  for (auto& entry : areas_) leakPieces(entry.second);
   leak(queue_);
   leak(waitSet_);
   leak(addresses_);

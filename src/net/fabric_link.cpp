@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <set>
 
 #include "base/codec.hpp"
@@ -54,7 +55,12 @@ std::vector<std::string> subnetsOf(const LinkAddress& address) {
   return subnets;
 }
 
-bool fits(std::size_t offset, std::size_t bytes, std::size_t size) { return offset <= size && bytes <= size - offset; }
+/// A part of a peer's area.
+struct Window {
+  std::size_t offset = 0;
+  std::size_t bytes = 0;
+  std::vector<std::vector<RemotePiece>> pieces;  ///< For each of its endpoints.
+};
 
 class FabricLink final : public Link {
  public:
@@ -62,13 +68,14 @@ class FabricLink final : public Link {
              const LinkRequest& request, std::span<std::byte> region, std::size_t maxWrites)
       : transport_{.provider = std::string(provider.name), .library = library.name()}, address_{region.size(), {}} {
     for (const Port& port : ports) {
-      const Endpoint& endpoint = *endpoints_.emplace_back(
+      Endpoint& endpoint = *endpoints_.emplace_back(
           std::make_unique<Endpoint>(library, port, provider.family, request, region, maxWrites));
       address_.endpoints.push_back(endpoint.address());
       maxWriteBytes_ = std::min(maxWriteBytes_, endpoint.maxWriteBytes());
       transport_.emulatedWrites |= endpoint.emulatesWrites();
       if (std::count(transport_.devices.begin(), transport_.devices.end(), endpoint.device()) == 0) {
         transport_.devices.push_back(endpoint.device());
+        nics_.push_back(&endpoint);
       }
     }
     descriptors_.resize(endpoints_.size());
@@ -90,9 +97,10 @@ class FabricLink final : public Link {
       const LinkAddress address = decode(addresses[rank], rank);
       Peer& peer = peers_[rank];
       peer.regionBytes = address.regionBytes;
+      peer.window.pieces.resize(address.endpoints.size());
       for (const EndpointPair& pair : pairEndpoints(subnets, subnetsOf(address))) {
         Endpoint* endpoint = endpoints_[pair.own].get();
-        peer.paths.push_back({endpoint, endpoint->addTarget(rank, address.endpoints[pair.theirs])});
+        peer.paths.push_back({endpoint, endpoint->addTarget(rank, address.endpoints[pair.theirs]), pair.theirs});
       }
       // So that one write to each peer does not load one NIC alone.
       peer.next = rank % peer.paths.size();
@@ -104,7 +112,9 @@ class FabricLink final : public Link {
     for (std::size_t tries = peer.paths.size(); tries != 0; --tries) {
       const Path& path = peer.paths[peer.next];
       if (++peer.next == peer.paths.size()) peer.next = 0;
-      if (path.endpoint->post(path.target, write)) return true;
+      if (write.area == kRegion ? path.endpoint->post(path.target, write) : postInto(peer.window, path, write)) {
+        return true;
+      }
     }
     return false;
   }
@@ -130,24 +140,81 @@ class FabricLink final : public Link {
     return rest == Rest::kSleep ? descriptors_ : std::span<const int>();
   }
 
+  [[nodiscard]] AreaTraits areaTraits() const override {
+    const bool reachesGpu =
+        std::all_of(endpoints_.begin(), endpoints_.end(), [](const auto& endpoint) { return endpoint->reachesGpu(); });
+    return {reachesGpu, static_cast<int>(nics_.size()), maxWriteBytes_};
+  }
+
+  Area enrol(const Buffer& buffer) override {
+    const Area area = ++lastArea_;
+    try {
+      for (const auto& endpoint : endpoints_) endpoint->enrol(area, buffer);
+    } catch (const Error&) {
+      withdraw(area);
+      throw;
+    }
+    areaBytes_[area] = buffer.bytes;
+    return area;
+  }
+
+  void withdraw(Area area) override {
+    for (const auto& endpoint : endpoints_) endpoint->withdraw(area);
+    areaBytes_.erase(area);
+  }
+
+  [[nodiscard]] std::string keysOf(Area area, std::size_t offset) const override {
+    base::Encoder encoder;
+    encoder.put<std::uint64_t>(areaBytes_.at(area)).put<std::uint64_t>(offset);
+    for (const auto& endpoint : endpoints_) encoder.putList(endpoint->piecesOf(area));
+    return encoder.text();
+  }
+
+  void aim(int peer, std::string_view keys, std::size_t bytes) override {
+    Window& window = peers_.at(peer).window;
+    window.bytes = 0;
+    base::Decoder decoder(keys);
+    const auto areaBytes = decoder.get<std::uint64_t>();
+    window.offset = decoder.get<std::uint64_t>();
+    bool covered = fitsIn(areaBytes, window.offset, bytes);
+    for (std::vector<RemotePiece>& pieces : window.pieces) {
+      decoder.getList(pieces);
+      covered = covered && pieces.size() == countPieces(areaBytes);
+    }
+    if (!covered || !decoder.empty()) throw Error(ErrorCode::kProtocol, "its keys do not cover its window");
+    window.bytes = bytes;
+  }
+
+  bool flush(int nic, Area area, std::size_t offset, std::uint32_t tag) override {
+    return nics_.at(nic)->flush(area, offset, tag);
+  }
+
   [[nodiscard]] Transport describe() const override { return transport_; }
 
  private:
   struct Path {
     Endpoint* endpoint;
     std::size_t target;
+    std::size_t theirs;  ///< Which of the peer's endpoints it leads to.
   };
   struct Peer {
     std::size_t regionBytes = 0;
     std::vector<Path> paths;
     std::size_t next = 0;
+    Window window;
   };
+
+  static bool postInto(const Window& window, const Path& path, Write write) {
+    write.remoteOffset += window.offset;
+    return path.endpoint->post(path.target, write, window.pieces[path.theirs]);
+  }
 
   Peer& checkedPeer(const Write& write) {
     const auto rank = static_cast<std::size_t>(write.peer);
+    const bool ring = write.area == kRegion;
     if (rank < peers_.size() && write.bytes != 0 && write.bytes <= maxWriteBytes_ &&
-        fits(write.localOffset, write.bytes, address_.regionBytes) &&
-        fits(write.remoteOffset, write.bytes, peers_[rank].regionBytes)) {
+        fitsIn(ring ? address_.regionBytes : areaBytes_.at(write.area), write.localOffset, write.bytes) &&
+        fitsIn(ring ? peers_[rank].regionBytes : peers_[rank].window.bytes, write.remoteOffset, write.bytes)) {
       return peers_[rank];
     }
     throw Error(ErrorCode::kProtocol,
@@ -161,6 +228,9 @@ class FabricLink final : public Link {
   LinkAddress address_;
   std::size_t maxWriteBytes_ = std::numeric_limits<std::size_t>::max();
   std::vector<std::unique_ptr<Endpoint>> endpoints_;
+  std::vector<Endpoint*> nics_;  ///< The first endpoint of each.
+  std::map<Area, std::size_t> areaBytes_;
+  Area lastArea_ = kRegion;
   std::vector<Peer> peers_;
   std::vector<int> descriptors_;
   base::Descriptor alwaysReadable_ = base::Descriptor::checked(eventfd(1, EFD_CLOEXEC), "eventfd");

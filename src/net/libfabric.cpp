@@ -22,6 +22,8 @@ namespace {
 
 // Asking for less than 1.18 leaves EFA's hardware writes off on some machines. It added no fields to 1.17's structs.
 constexpr std::uint32_t kWantedApi = FI_VERSION(1, 18);
+// EFA takes a dmabuf only from callers of 1.20, which lengthened two structs that we pass: see Padded.
+constexpr std::uint32_t kWantedGpuApi = FI_VERSION(1, 20);
 constexpr int kSmallestUniverse = 256;
 
 /// Settings that libfabric takes only from the environment, while it starts. The user's own values win, and ours
@@ -124,7 +126,8 @@ Info Libfabric::emptyInfo() const {
 
 Info Libfabric::getInfo(const fi_info& hints) const {
   fi_info* list = nullptr;
-  if (getinfo_(std::min(version_, kWantedApi), nullptr, nullptr, 0, &hints, &list) != 0) return nullptr;
+  const std::uint32_t wanted = (hints.caps & FI_HMEM) != 0 ? kWantedGpuApi : kWantedApi;
+  if (getinfo_(std::min(version_, wanted), nullptr, nullptr, 0, &hints, &list) != 0) return nullptr;
   return {list, freeinfo_};
 }
 

@@ -2,6 +2,7 @@
 
 #include <rdma/fabric.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -18,6 +19,12 @@ struct CloseFid {
 };
 template <typename Fid>
 using Handle = std::unique_ptr<Fid, CloseFid>;
+
+/// A struct with zeros where releases newer than our headers have added fields, as to fi_mr_attr and fi_cq_err_entry.
+template <typename Struct>
+struct Padded : Struct {
+  std::array<std::uint64_t, 8> newerFields;
+};
 
 /// One entry of a list from fi_getinfo. It keeps the list alive.
 using Info = std::shared_ptr<fi_info>;

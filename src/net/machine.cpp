@@ -13,11 +13,14 @@
 #include <string_view>
 
 #include "base/descriptor.hpp"
+#include "base/files.hpp"
 
 namespace crossdock::net {
 namespace {
 
 namespace fs = std::filesystem;
+using base::firstLine;
+using base::namesIn;
 
 // The names under which container runtimes, hypervisors and their network plugins add interfaces to a host.
 constexpr std::array<std::string_view, 16> kContainerPrefixes{
@@ -32,23 +35,6 @@ std::optional<in6_addr> asIpv6(const sockaddr* address) {
   result.s6_addr[10] = result.s6_addr[11] = 0xff;
   std::memcpy(&result.s6_addr[12], &reinterpret_cast<const sockaddr_in*>(address)->sin_addr, sizeof(in_addr));
   return result;
-}
-
-std::string firstLine(const fs::path& file) {
-  std::string line;
-  std::ifstream stream(file);
-  std::getline(stream, line);
-  return line;
-}
-
-std::vector<std::string> namesIn(const fs::path& folder) {
-  std::vector<std::string> names;
-  std::error_code failure;
-  for (fs::directory_iterator entry(folder, failure), end; !failure && entry != end; entry.increment(failure)) {
-    names.push_back(entry->path().filename());
-  }
-  std::sort(names.begin(), names.end());
-  return names;
 }
 
 /// The last PCI function on the way to a device. A virtio device, for one, sits a level below its function.

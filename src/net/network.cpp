@@ -35,6 +35,8 @@ Network::Network(std::shared_ptr<Fabric> fabric, const LinkRequest& request, con
           base::roundUp(offsetOfPeer(topology, request.rank, request.ranks), base::pageBytes()))),
       port_{.region = region_.bytes(), .rank = request.rank},
       pipes_(request.ranks) {
+  const bool hasBulk = request.gpu >= 0;
+  std::vector<Write> carriers(hasBulk ? request.ranks : 0);
   std::size_t maxWrites = 0;
   for (int peer = 0; peer < request.ranks; ++peer) {
     if (topology.nodeOf(peer) == topology.nodeOf(request.rank)) continue;
@@ -48,9 +50,13 @@ Network::Network(std::shared_ptr<Fabric> fabric, const LinkRequest& request, con
       there += shape.regionBytes();
       maxWrites += shape.slots + 2;  // Each credit write returns half a ring, so two at most are under way.
     }
+    if (!hasBulk) continue;
+    carriers[peer] = pipes_[peer].front()->carrier();
+    maxWrites += Transfers::kMostWrites;
   }
   link_ = fabric_->open(request, provider, region_.bytes(), maxWrites);
   port_.link = link_.get();
+  if (hasBulk) transfers_ = std::make_unique<Transfers>(*link_, request, carriers);
 }
 
 void Network::connect(std::vector<std::string> addresses) {
@@ -76,11 +82,21 @@ bool Network::poll() {
 
   bool moved = false;
   for (const std::uint32_t word : events_.sent) {
+    if (isBulk(word)) {
+      transfers_->onSent(BulkSignal::unpack(word));
+      moved = true;
+      continue;
+    }
     const Signal tag = Signal::unpack(word);
     pipeOf(tag).onSent(tag);
     moved = moved || tag.lane == base::Lane::kCalls;
   }
   for (const std::uint32_t word : events_.arrived) {
+    if (isBulk(word)) {
+      transfers_->onArrival(BulkSignal::unpack(word));
+      moved = true;
+      continue;
+    }
     const Signal signal = Signal::unpack(word);
     RingPipe& pipe = pipeOf(signal);
     base::blaming(signal.rank, [&] { pipe.onArrival(signal); });
@@ -91,18 +107,22 @@ bool Network::poll() {
     for (const auto& pipe : pipes_[failure.peer]) {
       if (pipe) pipe->abandon();
     }
+    if (transfers_) transfers_->abandon(failure.peer);
     failures_.push_back(std::move(failure));
   }
+  if (transfers_) transfers_->settle();
   return moved;
 }
 
 void Network::settle() {
   std::erase_if(port_.owing, [](RingPipe* pipe) { return pipe->settle(); });
+  if (transfers_) transfers_->settle();
 }
 
 // Nothing announces the end of back-pressure, so a rank that owes a write only naps.
 std::span<const int> Network::prepareToSleep() {
-  return port_.owing.empty() ? link_->prepareToSleep() : std::span<const int>();
+  const bool owing = !port_.owing.empty() || (transfers_ && transfers_->owing());
+  return owing ? std::span<const int>() : link_->prepareToSleep();
 }
 
 Transport Network::describe() const {

@@ -9,6 +9,7 @@
 #include "base/mapping.hpp"
 #include "net/link.hpp"
 #include "net/ring_pipe.hpp"
+#include "net/transfers.hpp"
 #include "plan/topology.hpp"
 
 namespace crossdock::net {
@@ -35,10 +36,13 @@ class Network {
 
   [[nodiscard]] base::Pipe& pipe(int peer, base::Lane lane) { return *pipes_[peer][static_cast<std::size_t>(lane)]; }
 
+  /// Only if the request named a GPU.
+  [[nodiscard]] Bulk& bulk() { return *transfers_; }
+
   /// As RingPipe::nudge. At most kMostNudges times until the peer is heard from.
   void nudge(int peer) { pipes_[peer][static_cast<std::size_t>(base::Lane::kWatch)]->nudge(); }
 
-  /// Moves every pipe along. True if one of the calls' lane moved. Throws if the link as a whole has failed.
+  /// Moves everything along. True if a transfer or the calls' lane moved. Throws if the link as a whole has failed.
   bool poll();
   /// Posts the credits that are due, and the writes that the link refused.
   void settle();
@@ -50,15 +54,17 @@ class Network {
   /// As Link::delivered.
   [[nodiscard]] bool delivered() { return link_->delivered(); }
 
-  [[nodiscard]] std::uint64_t bytesSent() const { return port_.bytesSent; }
+  [[nodiscard]] std::uint64_t bytesSent() const { return port_.bytesSent + (transfers_ ? transfers_->bytesSent() : 0); }
   [[nodiscard]] Transport describe() const;
 
  private:
   [[nodiscard]] RingPipe& pipeOf(const Signal& signal);
+  [[nodiscard]] bool isBulk(std::uint32_t word) const { return (word & BulkSignal::kMark) != 0 && transfers_; }
 
   std::shared_ptr<Fabric> fabric_;
   base::Mapping region_;
-  std::unique_ptr<Link> link_;  // After the region, which must outlive it.
+  std::unique_ptr<Transfers> transfers_;
+  std::unique_ptr<Link> link_;  // After the region and the transfers' buffers, which must outlive it.
   RingPipe::Port port_;
   std::vector<std::array<std::unique_ptr<RingPipe>, base::kLanes>> pipes_;
   LinkEvents events_;

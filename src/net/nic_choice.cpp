@@ -139,11 +139,15 @@ class Shortlist {
 NicChoice chooseNics(std::span<const Nic> nics, const NicWishes& wishes, const Anchors& anchors) {
   Shortlist shortlist(nics, wishes);
   const std::vector<std::size_t> nearest = shortlist.nearestTo(anchors.places.at(anchors.own));
+  // One that is farther from them, with none of its own, must not make two near ranks share.
+  const auto nearnessOf = [&](std::size_t anchor) {
+    return nearest.empty() ? 0 : nearness(nics[nearest.front()].place, anchors.places[anchor]);
+  };
   std::size_t rivals = 0;
   std::size_t turn = 0;
   for (std::size_t i = 0; i < anchors.places.size(); ++i) {
     if (i == anchors.own) turn = rivals;
-    if (shortlist.nearestTo(anchors.places[i]) == nearest) ++rivals;
+    if (shortlist.nearestTo(anchors.places[i]) == nearest && nearnessOf(i) == nearnessOf(anchors.own)) ++rivals;
   }
 
   // Equal runs of the nearest NICs. With fewer NICs than ranks, neighbours share one.

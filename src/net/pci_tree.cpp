@@ -2,6 +2,8 @@
 
 #include <hwloc.h>
 
+#include <utility>
+
 namespace crossdock::net {
 namespace {
 
@@ -36,6 +38,22 @@ PciTree::PciTree(const std::string& xml) {
 Place PciTree::placeOfDevice(const std::string& busAddress) const {
   if (!topology_ || busAddress.empty()) return {};
   return placeOf(hwloc_get_pcidev_by_busidstring(topology_.get(), busAddress.c_str()));
+}
+
+std::optional<Anchors> PciTree::anchorsOfGpu(const std::string& busAddress) const {
+  if (!topology_ || busAddress.empty()) return std::nullopt;
+  const hwloc_obj* own = hwloc_get_pcidev_by_busidstring(topology_.get(), busAddress.c_str());
+  if (own == nullptr) return std::nullopt;
+  // The base class tells a GPU from its vendor's switches and sound devices.
+  const auto kindOf = [](const hwloc_obj* device) {
+    return std::pair(device->attr->pcidev.vendor_id, device->attr->pcidev.class_id >> 8);
+  };
+  Anchors anchors;
+  for (hwloc_obj* device = nullptr; (device = hwloc_get_next_pcidev(topology_.get(), device)) != nullptr;) {
+    if (device == own) anchors.own = anchors.places.size();
+    if (kindOf(device) == kindOf(own)) anchors.places.push_back(placeOf(device));
+  }
+  return anchors;
 }
 
 Place PciTree::placeOfCpus() const {

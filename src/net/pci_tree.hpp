@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "net/nic_choice.hpp"
@@ -17,6 +18,9 @@ class PciTree {
 
   /// A NIC or a GPU, by a bus address such as "0000:3b:00.0".
   [[nodiscard]] Place placeOfDevice(const std::string& busAddress) const;
+  /// One anchor for each GPU of the machine, in use or not, so that a GPU's NICs depend neither on which rank has it
+  /// nor on which GPUs are visible. Nothing if the tree does not show this one.
+  [[nodiscard]] std::optional<Anchors> anchorsOfGpu(const std::string& busAddress) const;
   /// The smallest part of the machine that holds every CPU on which this process may run.
   [[nodiscard]] Place placeOfCpus() const;
 

@@ -23,12 +23,16 @@ constexpr std::array kProviders{
 constexpr std::array<std::string_view, 3> kFamilyNames{"efa", "verbs", "tcp"};
 
 /// Every mode bit here is a promise that Endpoint keeps.
-Info hintsFor(const Libfabric& library, const Provider& provider, bool postingReceives) {
+Info hintsFor(const Libfabric& library, const Provider& provider, bool postingReceives, bool gpu) {
   Info hints = library.emptyInfo();
   hints->caps = FI_RMA | FI_WRITE | FI_REMOTE_WRITE | (postingReceives ? FI_MSG | FI_RECV : 0);
   hints->mode = FI_CONTEXT | FI_CONTEXT2 | (postingReceives ? FI_RX_CQ_DATA : 0);
   hints->ep_attr->type = FI_EP_RDM;
   hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+  if (gpu) {
+    hints->caps |= FI_HMEM | FI_READ | FI_REMOTE_READ;  // Reads are for the flush.
+    hints->domain_attr->mr_mode |= FI_MR_HMEM;
+  }
   hints->domain_attr->cq_data_size = sizeof(std::uint32_t);
   hints->domain_attr->threading = FI_THREAD_DOMAIN;
   hints->domain_attr->av_type = FI_AV_TABLE;
@@ -47,11 +51,15 @@ bool belongsTo(const fi_info& info, const Provider& provider) {
   return name == "efa" && direct == (provider.name == "efa-direct");
 }
 
-std::vector<Info> query(const Libfabric& library, const Provider& provider, bool postingReceives) {
+std::vector<Info> query(const Libfabric& library, const Provider& provider, bool gpu) {
   std::vector<Info> infos;
-  const Info list = library.getInfo(*hintsFor(library, provider, postingReceives));
-  for (fi_info* info = list.get(); info != nullptr; info = info->next) {
-    if (belongsTo(*info, provider)) infos.emplace_back(list, info);
+  // Merely offering to post receives makes efa-direct demand them, so that is the second try.
+  for (const bool postingReceives : {false, true}) {
+    const Info list = library.getInfo(*hintsFor(library, provider, postingReceives, gpu));
+    for (fi_info* info = list.get(); info != nullptr; info = info->next) {
+      if (belongsTo(*info, provider)) infos.emplace_back(list, info);
+    }
+    if (!infos.empty() || provider.family != Family::kEfa) break;
   }
   return infos;
 }
@@ -103,10 +111,11 @@ std::vector<Provider> providersNamed(const std::optional<std::string>& word) {
                           *word, nameOf(Variable::kProvider)));
 }
 
-std::vector<Port> findPorts(const Libfabric& library, const Provider& provider) {
-  // Merely offering to post receives makes efa-direct demand them, so that is the second try.
-  std::vector<Info> infos = query(library, provider, false);
-  if (infos.empty() && provider.family == Family::kEfa) infos = query(library, provider, true);
+std::vector<Port> findPorts(const Libfabric& library, const Provider& provider, bool wantGpu) {
+  // A TCP provider that claimed to reach a GPU would do so by CUDA's synchronising copies.
+  std::vector<Info> infos;
+  if (wantGpu && provider.family != Family::kTcp) infos = query(library, provider, true);
+  if (infos.empty()) infos = query(library, provider, false);
 
   const Machine machine;
   const std::vector<IpAddress> addresses = listIpAddresses();

@@ -30,6 +30,7 @@ struct Port {
 };
 
 /// The ports on which `provider` can do what a link needs. A NIC with several addresses has its best one first.
-[[nodiscard]] std::vector<Port> findPorts(const Libfabric& library, const Provider& provider);
+/// With `wantGpu`, they have FI_HMEM if the provider offers it.
+[[nodiscard]] std::vector<Port> findPorts(const Libfabric& library, const Provider& provider, bool wantGpu = false);
 
 }  // namespace crossdock::net

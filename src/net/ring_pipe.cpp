@@ -73,13 +73,15 @@ void RingPipe::nudge() {
   owe();
 }
 
+Write RingPipe::carrier() const {
+  constexpr std::size_t kBytes = 8;  // EFA wants real bytes behind an immediate.
+  const std::size_t lines = outgoingAt(shape_.slots);
+  return {peer_, localOffset_ + lines + RingShape::kCreditLine, remoteOffset_ + lines, kBytes, 0, 0};
+}
+
 bool RingPipe::settle() {
-  constexpr std::size_t kCreditBytes = 8;  // EFA wants real bytes behind an immediate.
   bool settled = postSlots();
-  if (settled && creditsDue()) {
-    const std::size_t lines = outgoingAt(shape_.slots);
-    settled = creditInFlight_ = post(lines + RingShape::kCreditLine, lines, kCreditBytes, false, 0);
-  }
+  if (settled && creditsDue()) settled = creditInFlight_ = post(carrier(), false, 0);
   owing_ = !settled && !abandoned_;
   return !owing_;
 }
@@ -88,22 +90,19 @@ bool RingPipe::postSlots() {
   for (; posted_ < published_; ++posted_) {
     const auto slot = static_cast<std::uint32_t>(posted_ % shape_.slots);
     const std::size_t bytes = kPrefixBytes + lengthOf(local(outgoingAt(slot)));
-    if (!post(outgoingAt(slot), incomingAt(slot), bytes, true, slot)) return false;
+    const Write write{peer_, localOffset_ + outgoingAt(slot), remoteOffset_ + incomingAt(slot), bytes, 0, 0};
+    if (!post(write, true, slot)) return false;
   }
   return true;
 }
 
-bool RingPipe::post(std::size_t from, std::size_t to, std::size_t bytes, bool hasSlot, std::uint32_t slot) {
-  const Write write{.peer = peer_,
-                    .localOffset = localOffset_ + from,
-                    .remoteOffset = remoteOffset_ + to,
-                    .bytes = bytes,
-                    .immediate = Signal{port_.rank, lane_, hasSlot, slot, unreported_}.pack(),
-                    .tag = Signal{peer_, lane_, hasSlot, slot, 0}.pack()};
+bool RingPipe::post(Write write, bool hasSlot, std::uint32_t slot) {
+  write.immediate = Signal{port_.rank, lane_, hasSlot, slot, unreported_}.pack();
+  write.tag = Signal{peer_, lane_, hasSlot, slot, 0}.pack();
   if (abandoned_ || !port_.link->post(write)) return false;
   unreported_ = 0;
   nudging_ = false;
-  port_.bytesSent += bytes;
+  port_.bytesSent += write.bytes;
   return true;
 }
 

@@ -48,7 +48,7 @@ class RingPipe final : public base::Pipe {
  public:
   /// What the pipes of one link share.
   struct Port {
-    Link* link = nullptr;
+    Writer* link = nullptr;
     std::span<std::byte> region{};
     int rank = 0;
     std::uint64_t bytesSent = 0;
@@ -72,6 +72,8 @@ class RingPipe final : public base::Pipe {
   bool settle();
   /// Writes to the peer without using a slot, even if its ring is full: only a write can show that it has died.
   void nudge();
+  /// A write whose bytes nobody reads, to carry an immediate.
+  [[nodiscard]] Write carrier() const;
   /// Stops posting, for good.
   void abandon() { abandoned_ = true; }
 
@@ -82,7 +84,7 @@ class RingPipe final : public base::Pipe {
   [[nodiscard]] std::size_t outgoingAt(std::uint32_t slot) const { return (shape_.slots + slot) * shape_.slotBytes; }
   [[nodiscard]] std::byte* local(std::size_t offset) const { return port_.region.data() + localOffset_ + offset; }
   [[nodiscard]] bool creditsDue() const { return (unreported_ >= shape_.slots / 2 || nudging_) && !creditInFlight_; }
-  bool post(std::size_t from, std::size_t to, std::size_t bytes, bool hasSlot, std::uint32_t slot);
+  bool post(Write write, bool hasSlot, std::uint32_t slot);
   bool postSlots();
   void owe();
 

@@ -49,7 +49,7 @@ class SystemFabric final : public Fabric {
     std::vector<std::string> names;
     std::string findings;
     for (const Provider& provider : named) {
-      const std::vector<Port> ports = findPorts(library, provider);
+      const std::vector<Port> ports = findPorts(library, provider, request.gpu >= 0);
       const NicChoice choice = usableNics(nicsOf(ports), wishesOf(request));
       if (!choice.uses.empty()) {
         names.emplace_back(provider.name);
@@ -68,7 +68,7 @@ class SystemFabric final : public Fabric {
     const auto exact = std::find_if(named.begin(), named.end(), [&](const Provider& one) { return one.name == name; });
     const Provider provider = exact == named.end() ? named.front() : *exact;
     const Libfabric& library = Libfabric::load(request.ranks);
-    const std::vector<Port> ports = findPorts(library, provider);
+    const std::vector<Port> ports = findPorts(library, provider, request.gpu >= 0);
     const NicWishes wishes = wishesOf(request);
 
     std::vector<Nic> nics = nicsOf(ports);
@@ -78,8 +78,9 @@ class SystemFabric final : public Fabric {
     if (choice.uses.size() > 1) {
       const PciTree tree;
       for (std::size_t i = 0; i < nics.size(); ++i) nics[i].place = tree.placeOfDevice(ports[i].busAddress);
-      const Anchors anchors = presumeAnchors(nics, wishes, tree.placeOfCpus(), request.hostIndex, request.hostRanks);
-      choice = chooseNics(nics, wishes, anchors);
+      std::optional<Anchors> anchors = tree.anchorsOfGpu(request.gpuBusId);
+      if (!anchors) anchors = presumeAnchors(nics, wishes, tree.placeOfCpus(), request.hostIndex, request.hostRanks);
+      choice = chooseNics(nics, wishes, *anchors);
     }
 
     std::vector<Port> chosen;

@@ -10,12 +10,15 @@
 #include <cstring>
 #include <thread>
 
+#include "node/envelope.hpp"
 #include "node/machine.hpp"
 
 namespace crossdock::node {
 namespace {
 
 using base::Descriptor;
+
+static_assert(kBelongings <= kMostEnclosures);
 
 Descriptor openSocket() {
   return Descriptor::checked(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0),
@@ -38,53 +41,13 @@ bool isSameUser(const Descriptor& socket) {
   return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
 }
 
-/// One byte, with room for the belongings beside it.
-struct Envelope {
-  Envelope() {
-    message.msg_iov = &vector;
-    message.msg_iovlen = 1;
-    message.msg_control = control.data();
-    message.msg_controllen = control.size();
-  }
-  Envelope(const Envelope&) = delete;
-  Envelope& operator=(const Envelope&) = delete;
-
-  char byte = 0;
-  iovec vector{&byte, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int) * kBelongings)> control{};
-  msghdr message{};
-};
-
-/// False means "try again": the kernel limits the descriptors that one user has in transit.
-bool answer(const Descriptor& socket, const std::array<int, kBelongings>& mine) {
-  Envelope envelope;
-  cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
-  header->cmsg_level = SOL_SOCKET;
-  header->cmsg_type = SCM_RIGHTS;
-  header->cmsg_len = CMSG_LEN(sizeof mine);
-  std::memcpy(CMSG_DATA(header), mine.data(), sizeof mine);
-  return sendmsg(socket.get(), &envelope.message, MSG_NOSIGNAL) >= 0 ||
-         (errno != ETOOMANYREFS && errno != EAGAIN && errno != EINTR);
-}
-
 /// False means "not yet". A refusal leaves `belongings` empty.
-bool collect(const Descriptor& socket, std::optional<Belongings>& belongings) {
-  Envelope envelope;
-  if (recvmsg(socket.get(), &envelope.message, MSG_CMSG_CLOEXEC) < 0) return errno != EAGAIN && errno != EINTR;
+bool collect(const Descriptor& socket, std::size_t count, std::optional<Belongings>& belongings) {
+  std::byte filler{};
   Belongings received;
-  std::size_t count = 0;
-  if (cmsghdr* header = CMSG_FIRSTHDR(&envelope.message); header != nullptr && header->cmsg_type == SCM_RIGHTS) {
-    std::array<int, kBelongings> numbers{};
-    count = std::min(numbers.size(), (header->cmsg_len - CMSG_LEN(0)) / sizeof(int));
-    std::memcpy(numbers.data(), CMSG_DATA(header), count * sizeof(int));
-    for (std::size_t i = 0; i < count; ++i) received[i] = Descriptor(numbers[i]);
-  }
-  if ((envelope.message.msg_flags & MSG_CTRUNC) != 0) {
-    errno = EMFILE;
-    base::throwSystemError("receiving a peer's heap");
-  }
-  if (count == kBelongings) belongings = std::move(received);
-  return true;
+  const auto filled = receiveEnvelope(socket, {&filler, 1}, received);
+  if (filled == count) belongings = std::move(received);
+  return filled.has_value();
 }
 
 }  // namespace
@@ -125,15 +88,15 @@ std::vector<Descriptor> Handover::acceptRequests() {
   return askers;
 }
 
-std::vector<std::optional<Belongings>> Handover::complete(const std::array<int, kBelongings>& mine,
-                                                          base::Clock::time_point deadline) {
+std::vector<std::optional<Belongings>> Handover::complete(std::span<const int> mine, base::Clock::time_point deadline) {
   std::vector<Descriptor> askers = acceptRequests();
   std::vector<std::optional<Belongings>> answers(requests_.size());
+  const std::byte filler{};
   while (true) {
-    while (!askers.empty() && answer(askers.back(), mine)) askers.pop_back();
+    while (!askers.empty() && sendEnvelope(askers.back(), {&filler, 1}, mine)) askers.pop_back();
     bool waiting = !askers.empty();
     for (std::size_t i = 0; i < requests_.size(); ++i) {
-      if (requests_[i] && collect(requests_[i], answers[i])) requests_[i].reset();
+      if (requests_[i] && collect(requests_[i], mine.size(), answers[i])) requests_[i].reset();
       waiting = waiting || requests_[i];
     }
     if (!waiting || base::Clock::now() > deadline) return answers;

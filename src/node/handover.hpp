@@ -32,7 +32,8 @@ class Handover {
   /// Asks other ranks. One that cannot be reached, as in another network namespace, is simply not heard from.
   void request(std::span<const Ticket> tickets);
   /// Once every rank has made its requests: answers those to this rank, and returns the answer for each ticket.
-  [[nodiscard]] std::vector<std::optional<Belongings>> complete(const std::array<int, kBelongings>& mine,
+  /// All ranks give equally many descriptors, kBelongings at most.
+  [[nodiscard]] std::vector<std::optional<Belongings>> complete(std::span<const int> mine,
                                                                 base::Clock::time_point deadline);
 
  private:

@@ -10,13 +10,6 @@
 namespace crossdock::plan {
 namespace {
 
-[[noreturn]] void rejectId(std::int64_t token, std::int64_t slot, std::int64_t id, int experts) {
-  throw Error(
-      ErrorCode::kInvalidArgument,
-      fmt::format("expertIds has {} at token {}, slot {}; use a global id from 0 to {}, or -1 to select nothing", id,
-                  token, slot, experts - 1));
-}
-
 template <typename Id>
 void readIds(const Tensor& tensor, int experts, std::int32_t* __restrict out) {
   const auto idAt = [](const std::byte* place) {
@@ -61,6 +54,13 @@ void countAndNumber(const std::int32_t* __restrict id, std::int32_t tokens, std:
 }
 
 }  // namespace
+
+void rejectId(std::int64_t token, std::int64_t slot, std::int64_t id, int experts) {
+  throw Error(
+      ErrorCode::kInvalidArgument,
+      fmt::format("expertIds has {} at token {}, slot {}; use a global id from 0 to {}, or -1 to select nothing", id,
+                  token, slot, experts - 1));
+}
 
 Outbound::Outbound(const Tensor& expertIds, const Atlas& atlas, const Paths& paths)
     : ids(expertIds.rows * expertIds.cols),

@@ -30,4 +30,7 @@ struct Outbound {
   Shipments shipments;
 };
 
+/// Throws kInvalidArgument for an id that names no expert.
+[[noreturn]] void rejectId(std::int64_t token, std::int64_t slot, std::int64_t id, int experts);
+
 }  // namespace crossdock::plan

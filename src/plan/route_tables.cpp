@@ -68,6 +68,21 @@ const plan::RouteTables& tablesOf(const Route& route) {
   return *route.tables();
 }
 
+[[noreturn]] void rejectOnHost() {
+  throw Error(ErrorCode::kInvalidArgument, "this table of the route is only on the GPU; use Route::table()");
+}
+
+const plan::Inbound& inboundOf(const Route& route) {
+  const plan::RouteTables& tables = tablesOf(route);
+  if (tables.device && !tables.device->countsOnHost) rejectOnHost();
+  return tables.inbound;
+}
+
+const plan::Records& recordsOf(const Route& route) {
+  if (tablesOf(route).device) rejectOnHost();
+  return route.tables()->records;
+}
+
 }  // namespace
 
 Layout Route::layout() const { return tablesOf(*this).shape.layout; }
@@ -75,20 +90,49 @@ const Placement& Route::placement() const { return tablesOf(*this).atlas->placem
 std::int64_t Route::tokens() const { return tablesOf(*this).legs.front().tokens; }
 int Route::topk() const { return tablesOf(*this).topk; }
 std::int64_t Route::rows() const { return tablesOf(*this).inbound.extent.rows; }
-std::span<const std::int64_t> Route::counts() const { return tablesOf(*this).inbound.counts; }
-std::span<const std::int64_t> Route::expertStarts() const { return tablesOf(*this).inbound.expertStarts; }
-std::int64_t Route::receivedTokens() const { return tablesOf(*this).inbound.extent.records; }
-std::span<const std::int32_t> Route::sourceStarts() const { return tablesOf(*this).inbound.sourceStarts; }
-std::span<const std::int32_t> Route::sourceTokens() const { return tablesOf(*this).records.sourceTokens; }
-std::span<const std::int32_t> Route::localExperts() const { return tablesOf(*this).records.localExperts; }
-std::span<const std::int32_t> Route::slotRows() const { return tablesOf(*this).records.slotRows; }
+std::span<const std::int64_t> Route::counts() const { return inboundOf(*this).counts; }
+std::span<const std::int64_t> Route::expertStarts() const { return inboundOf(*this).expertStarts; }
+std::int64_t Route::receivedTokens() const { return inboundOf(*this).extent.records; }
+std::span<const std::int32_t> Route::sourceStarts() const { return inboundOf(*this).sourceStarts; }
+std::span<const std::int32_t> Route::sourceTokens() const { return recordsOf(*this).sourceTokens; }
+std::span<const std::int32_t> Route::localExperts() const { return recordsOf(*this).localExperts; }
+std::span<const std::int32_t> Route::slotRows() const { return recordsOf(*this).slotRows; }
+
+Tensor Route::table(RouteTable which) const {
+  const plan::RouteTables& tables = tablesOf(*this);
+  if (tables.device && which <= RouteTable::kSlotRows) return tables.device->tables[static_cast<std::size_t>(which)];
+  const auto view = [this](const auto& values, std::size_t rows, std::size_t cols) {
+    Tensor tensor = Tensor::view(values.data(), sizeof values[0] == 8 ? DType::kInt64 : DType::kInt32,
+                                 static_cast<std::int64_t>(rows), static_cast<std::int64_t>(cols));
+    tensor.owner = std::const_pointer_cast<plan::RouteTables>(tables_);
+    return tensor;
+  };
+  const plan::Inbound& inbound = tables.inbound;
+  switch (which) {
+    case RouteTable::kCounts:
+      return view(inbound.counts, 1, inbound.experts());
+    case RouteTable::kExpertStarts:
+      return view(inbound.expertStarts, 1, inbound.expertStarts.size());
+    case RouteTable::kCountsFrom:
+      return view(inbound.countsFrom, placement().ranks(), inbound.experts());
+    case RouteTable::kSourceStarts:
+      return view(inbound.sourceStarts, 1, inbound.sourceStarts.size());
+    case RouteTable::kSourceTokens:
+      return view(tables.records.sourceTokens, inbound.extent.records, 1);
+    case RouteTable::kLocalExperts:
+      return view(tables.records.localExperts, inbound.extent.records, tables.topk);
+    case RouteTable::kSlotRows:
+      return view(tables.records.slotRows, inbound.extent.records, tables.topk);
+  }
+  throw Error(ErrorCode::kInvalidArgument, fmt::format("which is {}; give a RouteTable", static_cast<int>(which)));
+}
 
 std::span<const std::int32_t> Route::countsFrom(int source) const {
   if (source < 0 || source >= placement().ranks()) {
     throw Error(ErrorCode::kInvalidArgument,
                 fmt::format("source is {}; give a rank from 0 to {}", source, placement().ranks() - 1));
   }
-  const plan::Inbound& inbound = tables_->inbound;
+  const plan::Inbound& inbound = inboundOf(*this);
   return std::span(inbound.countsFrom).subspan(source * inbound.experts(), inbound.experts());
 }
 

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "crossdock/route.hpp"
 #include "plan/atlas.hpp"
 #include "plan/inbound.hpp"
 #include "plan/leg.hpp"
@@ -18,6 +20,13 @@ struct Records {
   Table<std::int32_t> localExperts;  ///< [records, K]
   Table<std::int32_t> slotRows;      ///< [records, K]
   Table<float> weights;              ///< [records, K], if the dispatch carried any.
+};
+
+/// The part of a route that lies on a GPU. The host's tables then hold only the route's sizes and, if the host had to
+/// wait for them, the counts.
+struct DeviceTables {
+  std::array<Tensor, static_cast<std::size_t>(RouteTable::kSlotRows) + 1> tables;
+  bool countsOnHost = false;
 };
 
 /// Everything behind a Route, on one rank. Never changed once its dispatch is complete.
@@ -42,6 +51,8 @@ struct RouteTables {
   // As an owner.
   Inbound inbound;
   Records records;
+
+  std::shared_ptr<const DeviceTables> device;  ///< Null on the CPU.
 };
 
 }  // namespace crossdock::plan

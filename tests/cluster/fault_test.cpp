@@ -60,7 +60,7 @@ class Worker {
 
  private:
   Rank& rank_;
-  Exchange exchange_;
+  HostExchange exchange_;
   RoundTrip trip_;
   Reduction reduction_;
 };

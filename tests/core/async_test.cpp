@@ -13,9 +13,9 @@ ON_EVERY_WIRE(Async);
 
 TEST_P(Async, H28CallsOverlapAndFinishInAnyOrder) {
   run(4, [](Rank& rank) {
-    Exchange exchange = rank.exchange(8);
+    HostExchange exchange = rank.exchange(8);
     std::vector<RoundTrip> trips;
-    std::vector<Pending<Dispatched>> dispatches;
+    std::vector<HostPending<Dispatched>> dispatches;
     // Rank 3 starts only when the others have all their calls in flight.
     if (rank.rank() == 3) rank.sync();
     while (trips.size() < 40) {
@@ -26,7 +26,7 @@ TEST_P(Async, H28CallsOverlapAndFinishInAnyOrder) {
       EXPECT_FALSE(dispatches[0].ready());
       rank.sync();
     }
-    std::vector<Pending<Combined>> combines;
+    std::vector<HostPending<Combined>> combines;
     for (int i = 39; i >= 0; --i) {
       trips[i].check(dispatches[i].wait());
       const Route route = dispatches[i].wait().route;
@@ -39,7 +39,7 @@ TEST_P(Async, H28CallsOverlapAndFinishInAnyOrder) {
 
 TEST_P(Async, H25CallsFinishWithNobodyWaiting) {
   run(4, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     RoundTrip trip(exchange, allToAll(4, 300, 2048));
     const auto dispatched = trip.dispatchAsync();
     // Only rank 0 drives its calls. The others do not touch the library until it has its result.
@@ -57,7 +57,7 @@ TEST_P(Async, H25CallsFinishWithNobodyWaiting) {
 
 TEST_P(Async, InputsLiveUntilTheCallEndsAndNoLonger) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(2);
+    HostExchange exchange = rank.exchange(2);
     RoundTrip trip(exchange, allToAll(2));
     if (rank.rank() == 1) rank.sync();
     Tensor x = trip.x().clone();
@@ -82,7 +82,7 @@ TEST_P(Async, InputsLiveUntilTheCallEndsAndNoLonger) {
 
 TEST_P(Async, SeveralThreadsShareAnExchange) {
   run(3, [](Rank& rank) {
-    Exchange exchange = rank.exchange(6);
+    HostExchange exchange = rank.exchange(6);
     // Every thread makes the same call, so the ranks agree whichever comes first.
     const Batch batch = Batch::random({.tokens = {4, 9, 2}, .experts = 6}, 1);
     const auto onThreads = [&](const std::function<void(RoundTrip&, int)>& step) {
@@ -112,7 +112,7 @@ ON_EVERY_WIRE(Routes);
 
 TEST_P(Routes, H27TwoAreReusedInAnyOrder) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     RoundTrip trips[] = {{exchange, Batch::plain({.tokens = {1, 1}}), {.expertStride = 4}},
                          {exchange, Batch::plain({.tokens = {2, 2}}), {.expertStride = 4}}};
     const Route routes[] = {trips[0].dispatch().route, trips[1].dispatch().route};
@@ -127,7 +127,7 @@ TEST_P(Routes, H27TwoAreReusedInAnyOrder) {
 
 TEST_P(Routes, H29LayoutsAlternateWithNoCleaning) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     const Batch batch = Batch::plain({.tokens = {2, 0}});
     for (int turn = 0; turn < 50; ++turn) {
       RoundTrip(exchange, batch, {.layout = Layout::kRank}).run();
@@ -140,7 +140,7 @@ TEST_P(Routes, H29LayoutsAlternateWithNoCleaning) {
 
 TEST_P(Routes, StatisticsCountCallsRoutesAndLoads) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     RoundTrip trip(exchange, Batch::routed({.tokens = {2, 3}}, {0, 3, 3, -1}));
     trip.run();
     const Route route = trip.dispatch().route;
@@ -158,7 +158,7 @@ TEST_P(Routes, SumsIgnoreTheCallersRoundingMode) {
   run(3, [](Rank& rank) {
     // The exchange's own threads inherit the mode.
     std::fesetround(FE_UPWARD);
-    Exchange exchange = rank.exchange(6);
+    HostExchange exchange = rank.exchange(6);
     std::fesetround(FE_TONEAREST);
     RoundTrip trip(exchange, Batch::random({.tokens = {9, 9, 9}, .experts = 6, .topk = 6, .dtype = DType::kFP32}, 1));
     const Route route = trip.dispatch().route;

@@ -28,7 +28,12 @@ struct Mistake {
   std::vector<std::string> words;
 };
 
-void makeCall(Exchange& exchange, const Arguments& a, bool async) {
+/// On a GPU the error would stay until synchronize(), which the wait calls.
+void refuse(HostExchange& exchange, const std::string& reason) {
+  exchange.onGpu() ? void(exchange.refuseAsync(reason).wait()) : exchange.refuse(reason);
+}
+
+void makeCall(HostExchange& exchange, const Arguments& a, bool async) {
   if (a.kind == CallKind::kDispatch) {
     async ? exchange.dispatchAsync(a.x, a.ids, a.dispatch).wait() : exchange.dispatch(a.x, a.ids, a.dispatch);
   } else if (a.kind == CallKind::kRepeatedDispatch) {
@@ -38,15 +43,15 @@ void makeCall(Exchange& exchange, const Arguments& a, bool async) {
   } else if (a.kind == CallKind::kBarrier) {
     exchange.barrier();
   } else {
-    exchange.refuse("the gate {0} gave 100%s NaN");
+    refuse(exchange, "the gate {0} gave 100%s NaN");
   }
 }
 
 Batch goodBatch() { return Batch::routed({.tokens = std::vector<int>(kRanks, kTokens)}, {0, 4, 6, 7, 10, 11}); }
 
 /// Each rank in turn is the culprit, in blocking and asynchronous calls.
-void expectRefused(Rank& rank, Exchange& exchange, CallKind kind, ErrorCode code, const std::vector<Mistake>& mistakes,
-                   const DispatchOptions& options = {}) {
+void expectRefused(Rank& rank, HostExchange& exchange, CallKind kind, ErrorCode code,
+                   const std::vector<Mistake>& mistakes, const DispatchOptions& options = {}) {
   RoundTrip trip(exchange, goodBatch(), options);
   const Dispatched got = trip.dispatch();
   for (int turn = 0; turn < 2 * std::ssize(mistakes); ++turn) {
@@ -76,14 +81,14 @@ TEST_P(BadInput, H12IdsOutOfRange) {
     for (const std::int64_t id : {std::int64_t{kExperts}, std::int64_t{-2}, (std::int64_t{1} << 32) + 1, INT64_MIN}) {
       mistakes.push_back({[id](Arguments& a) { setId(a.ids, 3, 5, id); }, {"token 3", "slot 5", std::to_string(id)}});
     }
-    Exchange exchange = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kExperts);
     expectRefused(rank, exchange, CallKind::kDispatch, ErrorCode::kInvalidArgument, mistakes);
   });
 }
 
 TEST_P(BadInput, ToDispatch) {
   run(kRanks, [](Rank& rank) {
-    Exchange exchange = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kExperts);
     expectRefused(
         rank, exchange, CallKind::kDispatch, ErrorCode::kInvalidArgument,
         {{[](Arguments& a) { a.x.data = nullptr; }, {"x", "null"}},
@@ -115,7 +120,7 @@ TEST_P(BadInput, ToDispatch) {
 
 TEST_P(BadInput, H14MoreTokensThanTheCap) {
   run(kRanks, [](Rank& rank) {
-    Exchange exchange = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kExperts);
     const auto addTokens = [](Arguments& a) {
       a.x = zeros(DType::kBF16, 9, 128);
       a.ids = repeatedIds(9, {-1, -1, -1, -1, -1, -1});
@@ -127,8 +132,8 @@ TEST_P(BadInput, H14MoreTokensThanTheCap) {
 
 TEST_P(BadInput, ToRepeatedDispatchAndCombine) {
   run(kRanks, [](Rank& rank) {
-    Exchange exchange = rank.exchange(kExperts);
-    Exchange other = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kExperts);
+    HostExchange other = rank.exchange(kExperts);
     const Route foreign = RoundTrip(other, goodBatch()).dispatch().route;
     const Mistake foreignRoute{[&](Arguments& a) { a.route = foreign; }, {"route"}};
     const Mistake noRoute{[](Arguments& a) { a.route = {}; }, {"route"}};
@@ -165,7 +170,7 @@ TEST_P(BadInput, ToRepeatedDispatchAndCombine) {
 
 TEST_P(BadInput, H20RanksDisagreeAboutADispatch) {
   run(kRanks, [](Rank& rank) {
-    Exchange exchange = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kExperts);
     const Placement scattered({0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3}, kRanks);
     expectRefused(
         rank, exchange, CallKind::kDispatch, ErrorCode::kMismatch,
@@ -190,7 +195,7 @@ TEST_P(BadInput, H20RanksDisagreeAboutADispatch) {
 
 TEST_P(BadInput, H20RanksDisagreeAboutACallOnARoute) {
   run(kRanks, [](Rank& rank) {
-    Exchange exchange = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kExperts);
     const Route earlier = RoundTrip(exchange, goodBatch()).dispatch().route;
     const Mistake otherRoute{[&](Arguments& a) { a.route = earlier; }, {"route"}};
     expectRefused(rank, exchange, CallKind::kRepeatedDispatch, ErrorCode::kMismatch,
@@ -208,7 +213,7 @@ TEST_P(BadInput, H20RanksDisagreeAboutACallOnARoute) {
 
 TEST_P(BadInput, AnOutputOverflowsOnOneRank) {
   run(kRanks, [](Rank& rank) {
-    Exchange exchange = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kExperts);
     const Mistake tooSmall{[](Arguments& a) { a.dispatch.capacity = 19; }, {"capacity", "19", "20|40"}};
     for (const Layout layout : kLayouts) {
       expectRefused(rank, exchange, CallKind::kDispatch, ErrorCode::kOverflow, {tooSmall, tooSmall, tooSmall},
@@ -219,7 +224,7 @@ TEST_P(BadInput, AnOutputOverflowsOnOneRank) {
 
 TEST_P(BadInput, SeveralRanksAtOnceAndWithLargeBatchesUnderWay) {
   run(kRanks, [](Rank& rank) {
-    Exchange exchange = rank.exchange(kRanks);
+    HostExchange exchange = rank.exchange(kRanks);
     RoundTrip trip(exchange, allToAll(kRanks, 300, 2048));
     const Tensor ids = trip.ids().clone();
     if (rank.rank() % 2 == 1) setId(ids, 299, 0, 70 + rank.rank());
@@ -237,9 +242,9 @@ TEST_P(BadInput, SeveralRanksAtOnceAndWithLargeBatchesUnderWay) {
 
 TEST_P(BadInput, AVeryLongRefusalStillReachesEveryRank) {
   run(kRanks, [](Rank& rank) {
-    Exchange exchange = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kExperts);
     const Error error = commonErrorOf(rank, [&] {
-      if (rank.rank() == 3) exchange.refuse("because " + std::string(kMiB, 'o'));
+      if (rank.rank() == 3) refuse(exchange, "because " + std::string(kMiB, 'o'));
       exchange.barrier();
     });
     expectError(error, ErrorCode::kInvalidArgument, {3}, {"rank 3", "because"});

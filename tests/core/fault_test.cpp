@@ -23,7 +23,7 @@ void killAt(const Cluster& cluster, int victim, const Moment& moment) {
   SCOPED_TRACE(testing::Message() << "rank " << victim << " dies in " << moment);
   runRanks(cluster, [&](Rank& rank) {
     Tripwire tripwire;
-    Exchange exchange = warmExchange(rank, rank.size());
+    HostExchange exchange = warmExchange(rank, rank.size());
     RoundTrip trip(exchange, allToAll(rank.size()));
     if (rank.rank() == victim) faultAt(tripwire, moment, trip, [&] { rank.die(); });
     expectDeathNoticed(rank, trip, victim);
@@ -43,7 +43,7 @@ TEST_P(Death, OfTheOnlyRankOfANodeIsNamedToo) {
 
 TEST_P(Death, IsNoticedByRanksThatAlreadySleep) {
   run(3, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 3);
+    HostExchange exchange = warmExchange(rank, 3);
     RoundTrip trip(exchange, allToAll(3));
     if (rank.rank() == 2) {
       sleepSeconds(0.3);
@@ -55,7 +55,7 @@ TEST_P(Death, IsNoticedByRanksThatAlreadySleep) {
 
 TEST_P(Death, IsNoticedThoughTheRankFrozeFirstAndOwesAnAnswer) {
   run(2, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 2);
+    HostExchange exchange = warmExchange(rank, 2);
     RoundTrip trip(exchange, allToAll(2));
     if (rank.rank() == 1) rank.freeze();
     rank.awaitFrozen(1);
@@ -70,7 +70,7 @@ TEST_P(Death, IsNoticedThoughTheRankFrozeFirstAndOwesAnAnswer) {
 TEST_P(Death, IsNoticedThoughAForkedChildLivesOn) {
   for (const int victim : {1, 2}) {
     run(3, [&](Rank& rank) {
-      Exchange exchange = warmExchange(rank, 3);
+      HostExchange exchange = warmExchange(rank, 3);
       RoundTrip trip(exchange, allToAll(3));
       if (rank.rank() == victim) {
         if (fork() != 0) rank.die();
@@ -100,7 +100,7 @@ ON_EVERY_WIRE(Lateness);
 
 TEST_P(Lateness, H16IsNamedWithTheCallItsNumberAndThePhase) {
   run(4, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     for (int call = 0; call < 40; ++call) exchange.barrier();
     RoundTrip trip(exchange, allToAll(4));
     rank.sync();
@@ -122,7 +122,7 @@ TEST_P(Lateness, H16IsNamedWithTheCallItsNumberAndThePhase) {
 
 TEST_P(Lateness, H17IsCountedUntilTheTimeoutIsLowered) {
   run(3, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 3, 30);
+    HostExchange exchange = warmExchange(rank, 3, 30);
     RoundTrip trip(exchange, allToAll(3));
     const std::vector<double> before = exchange.statistics().waitSeconds;
     rank.sync();
@@ -143,7 +143,7 @@ TEST_P(Lateness, H17IsCountedUntilTheTimeoutIsLowered) {
 
 TEST_P(Lateness, OfSeveralRanksNamesThemAll) {
   run(4, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 4, kShortTimeout);
+    HostExchange exchange = warmExchange(rank, 4, kShortTimeout);
     if (rank.rank() % 2 == 0) expectError(errorOf([&] { exchange.barrier(); }), ErrorCode::kTimeout, {1, 3});
     rank.sync();
   });
@@ -151,7 +151,7 @@ TEST_P(Lateness, OfSeveralRanksNamesThemAll) {
 
 TEST_P(Lateness, AnIdleExchangeNeverTimesOut) {
   run(3, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 3, kShortTimeout);
+    HostExchange exchange = warmExchange(rank, 3, kShortTimeout);
     sleepSeconds(1.2 * kShortTimeout);
     rank.sync();
     expectUsable(exchange);
@@ -163,7 +163,7 @@ void freezeAt(const Cluster& cluster, int victim, const Moment& moment) {
   SCOPED_TRACE(testing::Message() << "rank " << victim << " freezes in " << moment);
   runRanks(cluster, [&](Rank& rank) {
     Tripwire tripwire;
-    Exchange exchange = warmExchange(rank, rank.size(), kShortTimeout);
+    HostExchange exchange = warmExchange(rank, rank.size(), kShortTimeout);
     RoundTrip trip(exchange, allToAll(rank.size()));
     if (rank.rank() == victim) faultAt(tripwire, moment, trip, [&] { rank.freeze(); });
     const Error error = firstErrorOf(trip);
@@ -186,7 +186,7 @@ TEST(Freezing, InAnyPhaseIsNamedAcrossNodes) {
 
 TEST(Silence, OfADeadNodeWhoseFabricSaysNothingEndsAtTheDeadline) {
   runRanks(overChaos(Cluster::of({2, 1}), {.maxDelayPolls = kBriefDelay, .reportsDeaths = false}), [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 3, kShortTimeout);
+    HostExchange exchange = warmExchange(rank, 3, kShortTimeout);
     if (rank.rank() == 2) rank.die();
     const Error error = errorOf([&] { exchange.barrier(); });
     EXPECT_LT(now() - rank.faultTime(2), kLatestError);
@@ -197,7 +197,7 @@ TEST(Silence, OfADeadNodeWhoseFabricSaysNothingEndsAtTheDeadline) {
 TEST(CutLink, H16IsNamedByItsEnds) {
   for (const Cluster& cluster : {Cluster::of({1, 1, 1, 1}), Cluster::of({2, 2})}) {
     runRanks(overChaos(cluster), [](Rank& rank) {
-      Exchange exchange = warmExchange(rank, 4, kShortTimeout);
+      HostExchange exchange = warmExchange(rank, 4, kShortTimeout);
       RoundTrip trip(exchange, allToAll(4));
       if (rank.rank() == 2) static_cast<ChaosFabric&>(*exchange::hooks().fabric).dropWritesTo(0);
       rank.sync();
@@ -217,7 +217,7 @@ TEST_P(Interrupt, EndsTheWaitAndTellsTheOthers) {
     std::atomic<int> questionsLeft = INT32_MAX;
     ExchangeOptions options = rank.options(4);
     options.interrupted = [&] { return --questionsLeft < 0; };
-    Exchange exchange(rank.group(), options);
+    HostExchange exchange(rank.group(), options);
     expectUsable(exchange);
     rank.sync();
     if (rank.rank() == 1) questionsLeft = 3;

@@ -51,27 +51,37 @@ Error firstErrorOf(RoundTrip& trip) {
   });
 }
 
-Trap::Trap(Rank& rank, const Tensor& contents) {
+Tensor Trap::set(CallKind kind, const Tensor& contents) {
+  if (testsRunOnGpus) {
+    tripwire_.arm(kind, Phase::kRows, [this] { rank_.freeze(); });
+    return contents.clone();
+  }
   const std::size_t bytes = contents.rows * contents.rowBytes();
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::runtime_error("cannot map a trap");
   tensor_ = Tensor::view(memory, contents.dtype, contents.rows, contents.cols);
   copyRows(contents, tensor_);
 
-  trappedRank = &rank;
+  trappedRank = &rank_;
   trapPage = tensor_.row(0) + bytes / 2 / kPageBytes * kPageBytes;
   struct sigaction action {};
   action.sa_sigaction = onTrap;
   action.sa_flags = SA_SIGINFO | SA_RESETHAND;
   sigaction(SIGSEGV, &action, nullptr);
   mprotect(trapPage, kPageBytes, PROT_NONE);
+  return tensor_;
 }
 
-Trap::~Trap() { munmap(tensor_.data, tensor_.rows * tensor_.rowBytes()); }
+Trap::~Trap() {
+  if (tensor_.data != nullptr) munmap(tensor_.data, tensor_.rows * tensor_.rowBytes());
+}
 
-RoundTrip checkMaskedDispatch(Exchange& exchange, Batch batch, const DispatchOptions& options, const Dispatched& got) {
+RoundTrip checkMaskedDispatch(HostExchange& exchange, Batch batch, const DispatchOptions& options,
+                              const Dispatched& got) {
+  reread(got);
+  const auto starts = tableOf<std::int32_t>(got.route, RouteTable::kSourceStarts);
   for (const int lost : got.maskedRanks) {
-    const bool counted = got.route.sourceStarts()[lost + 1] > got.route.sourceStarts()[lost];
+    const bool counted = starts[lost + 1] > starts[lost];
     if (!counted) batch.ids[lost].rows = 0;
     batch.x[lost] = zeros(batch.x[lost].dtype, batch.ids[lost].rows, batch.x[lost].cols);
   }
@@ -82,7 +92,8 @@ RoundTrip checkMaskedDispatch(Exchange& exchange, Batch batch, const DispatchOpt
   return trip;
 }
 
-Combined maskedRoundTrip(Exchange& exchange, const Batch& batch, DispatchOptions options, const Reduction& reduction) {
+Combined maskedRoundTrip(HostExchange& exchange, const Batch& batch, DispatchOptions options,
+                         const Reduction& reduction) {
   const int rank = exchange.rank();
   if (!batch.weights.empty()) options.weights = batch.weights[rank];
   const Dispatched got = exchange.dispatch(batch.x[rank], batch.ids[rank], options);

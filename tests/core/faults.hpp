@@ -22,26 +22,31 @@ void faultAt(Tripwire& tripwire, const Moment& moment, RoundTrip& trip, const Ac
 /// another was lost, so the first may succeed.
 Error firstErrorOf(RoundTrip& trip);
 
-/// A copy of a tensor with an unreadable page in its middle. The rank freezes on touching that page, and goes on as if
-/// nothing had happened when it is resumed. One per process.
+/// Freezes a rank in the middle of a call's rows. It goes on as if nothing had happened when it is resumed.
+/// One per process, made before the exchange.
 class Trap {
  public:
-  Trap(Rank& rank, const Tensor& contents);
+  explicit Trap(Rank& rank) : rank_(rank) {}
   Trap(const Trap&) = delete;
   Trap& operator=(const Trap&) = delete;
   ~Trap();
 
-  [[nodiscard]] const Tensor& tensor() const { return tensor_; }
+  /// A copy to give to the call. On the host it has an unreadable page in its middle. A kernel cannot be caught like
+  /// that, so on a GPU the rank freezes as its rows begin.
+  [[nodiscard]] Tensor set(CallKind kind, const Tensor& contents);
 
  private:
+  Rank& rank_;
+  Tripwire tripwire_;
   Tensor tensor_;
 };
 
 /// Checks the result of a masked dispatch of `batch`, and returns the round trip that it amounts to: a masked rank has
 /// sent either no tokens or zeros.
-RoundTrip checkMaskedDispatch(Exchange& exchange, Batch batch, const DispatchOptions& options, const Dispatched& got);
+RoundTrip checkMaskedDispatch(HostExchange& exchange, Batch batch, const DispatchOptions& options,
+                              const Dispatched& got);
 /// A checked round trip whose `options` are masked.
-Combined maskedRoundTrip(Exchange& exchange, const Batch& batch, DispatchOptions options,
+Combined maskedRoundTrip(HostExchange& exchange, const Batch& batch, DispatchOptions options,
                          const Reduction& reduction = Reduction::exact());
 
 }  // namespace crossdock::test

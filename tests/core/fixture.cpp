@@ -8,6 +8,8 @@
 #include <sstream>
 #include <utility>
 
+#include "cuda/stand_in/hooks.hpp"
+
 namespace crossdock::test {
 namespace {
 
@@ -65,9 +67,12 @@ Cluster randomCluster(std::uint64_t seed) {
 }
 
 Cluster overChaos(Cluster cluster, const ChaosOptions& options) {
-  cluster.setUp = [options, shared = std::make_shared<std::once_flag>()](int) {
+  cluster.setUp = [options, shared = std::make_shared<std::once_flag>()](int rank) {
+    ChaosOptions mine = options;
+    // Most ranks' NICs reach their GPUs. The others' rows go through host memory.
+    if (testsRunOnGpus && standin::active() && rank % 3 != 1) mine.dma = standin::dma;
     // Ranks that are threads share the hooks.
-    std::call_once(*shared, [&] { exchange::hooks().fabric = std::make_shared<ChaosFabric>(options); });
+    std::call_once(*shared, [&] { exchange::hooks().fabric = std::make_shared<ChaosFabric>(mine); });
   };
   return cluster;
 }
@@ -109,8 +114,8 @@ bool Tripwire::disarm() {
   return std::exchange(state_->action, nullptr) != nullptr;
 }
 
-Exchange warmExchange(Rank& rank, int experts, double timeoutSeconds) {
-  Exchange exchange = rank.exchange(experts);
+HostExchange warmExchange(Rank& rank, int experts, double timeoutSeconds) {
+  HostExchange exchange = rank.exchange(experts);
   expectUsable(exchange);
   rank.sync();
   exchange.setTimeout(timeoutSeconds);

@@ -80,7 +80,7 @@ class Tripwire {
 };
 
 /// An exchange that has made its connections and grown its heaps, with all ranks at the same point.
-[[nodiscard]] Exchange warmExchange(Rank& rank, int experts, double timeoutSeconds = 60);
+[[nodiscard]] HostExchange warmExchange(Rank& rank, int experts, double timeoutSeconds = 60);
 
 /// A batch in which every token of every rank selects every expert.
 [[nodiscard]] Batch allToAll(int ranks, int tokens = 8, int hidden = 128);

@@ -15,14 +15,18 @@ Batch batch() { return allToAll(kRanks, kTokens, kHidden); }
 /// Tensors that take all the memory that the failed call may have given back.
 class Bait {
  public:
-  explicit Bait(Exchange& exchange) {
+  explicit Bait(HostExchange& exchange) {
     for (const int rows : {kRanks * kTokens, kRanks * kTokens, kRanks * kTokens, kTokens, kTokens, 1, 1, 1}) {
       fill(tensors_.emplace_back(exchange.empty(DType::kBF16, rows, kHidden)), -9);
+      writeBack(tensors_.back());
     }
   }
 
   void expectUntouched() const {
-    for (const Tensor& tensor : tensors_) EXPECT_SAME_BITS(tensor, filled(DType::kBF16, tensor.rows, kHidden, -9));
+    for (const Tensor& tensor : tensors_) {
+      reread(tensor);
+      EXPECT_SAME_BITS(tensor, filled(DType::kBF16, tensor.rows, kHidden, -9));
+    }
   }
 
  private:
@@ -42,7 +46,8 @@ void wakeTheLateRank(Rank& rank) {
   rank.await(kLate, "raised");
 }
 
-void expectQuarantineToEnd(const Exchange& exchange) {
+void expectQuarantineToEnd(const HostExchange& exchange) {
+  if (exchange.onGpu()) return;  // There a whole segment is set aside, until its last lease ends.
   EXPECT_TRUE(eventually([&] { return exchange.statistics().heap.quarantined == 0; }, 10));
 }
 
@@ -51,14 +56,14 @@ ON_EVERY_WIRE(LateRank);
 TEST_P(LateRank, WritesIntoNoLiveTensor) {
   sideBySide(2, [](bool shrinks) {
     run(kRanks, [&](Rank& rank) {
-      Exchange exchange = warmExchange(rank, kRanks);
+      Trap trap(rank);
+      HostExchange exchange = warmExchange(rank, kRanks);
       RoundTrip trip(exchange, batch());
       const Dispatched earlier = trip.dispatch();
       rank.sync();
       exchange.setTimeout(kShortTimeout);
       if (rank.rank() == kLate) {
-        const Trap trap(rank, trip.x());
-        return raiseAfterWaking(rank, [&] { exchange.dispatch(trap.tensor(), trip.ids()); });
+        return raiseAfterWaking(rank, [&] { exchange.dispatch(trap.set(CallKind::kDispatch, trip.x()), trip.ids()); });
       }
       expectError(errorOf([&] { trip.dispatch(); }), ErrorCode::kTimeout, {kLate});
       if (rank.rank() == 0) {
@@ -80,17 +85,19 @@ TEST_P(LateRank, WritesIntoNoLiveTensor) {
 }
 
 TEST_P(LateRank, ReturnsNoSumOfRowsThatWereOverwritten) {
-  sideBySide(2, [](bool masked) {
+  // A GPU cannot mask a live neighbour that late.
+  sideBySide(testsRunOnGpus ? 1 : 2, [](bool masked) {
     run(kRanks, [&](Rank& rank) {
-      Exchange exchange = warmExchange(rank, kRanks);
+      Trap trap(rank);
+      HostExchange exchange = warmExchange(rank, kRanks);
       RoundTrip trip(exchange, batch(), {.masked = masked});
       const Route route = trip.dispatch().route;
       const Tensor rows = trip.expertRowsInHeap(route);
       rank.sync();
       exchange.setTimeout(kShortTimeout);
       if (rank.rank() == kLate) {
-        const Trap trap(rank, trip.x());
-        return raiseAfterWaking(rank, [&] { exchange.combine(rows, route, {.out = trap.tensor()}); });
+        return raiseAfterWaking(
+            rank, [&] { exchange.combine(rows, route, {.out = trap.set(CallKind::kCombine, trip.x())}); });
       }
       const auto combineTwice = [&] {
         trip.check(exchange.combine(rows, route));
@@ -100,9 +107,11 @@ TEST_P(LateRank, ReturnsNoSumOfRowsThatWereOverwritten) {
       };
       masked ? combineTwice() : expectError(errorOf(combineTwice), ErrorCode::kTimeout, {kLate});
       fill(rows, -9);
+      writeBack(rows);
       const Bait bait(exchange);
       wakeTheLateRank(rank);
       bait.expectUntouched();
+      reread(rows);
       EXPECT_SAME_BITS(rows, filled(DType::kBF16, rows.rows, kHidden, -9));
       expectQuarantineToEnd(exchange);
       rank.sync();
@@ -113,14 +122,15 @@ TEST_P(LateRank, ReturnsNoSumOfRowsThatWereOverwritten) {
 TEST_P(LateRank, ChangesNothingThatAMaskedDispatchReturned) {
   sideBySide(2, [](bool wakes) {
     run(kRanks, [&](Rank& rank) {
-      Exchange exchange = warmExchange(rank, kRanks);
+      Trap trap(rank);
+      HostExchange exchange = warmExchange(rank, kRanks);
       const DispatchOptions options{.layout = wakes ? Layout::kExpert : Layout::kRank, .masked = true};
       const RoundTrip whole(exchange, batch(), options);
       rank.sync();
       exchange.setTimeout(kShortTimeout);
       if (rank.rank() == kLate) {
-        const Trap trap(rank, whole.x());
-        return raiseAfterWaking(rank, [&] { exchange.dispatch(trap.tensor(), whole.ids(), options); });
+        return raiseAfterWaking(
+            rank, [&] { exchange.dispatch(trap.set(CallKind::kDispatch, whole.x()), whole.ids(), options); });
       }
       const Dispatched got = exchange.dispatch(whole.x(), whole.ids(), options);
       exchange.setTimeout(60);

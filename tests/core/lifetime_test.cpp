@@ -57,7 +57,7 @@ TEST_P(Lifetime, ARankMayLeaveRightAfterItsLastCall) {
       // The others are still in their call when the quick ranks have gone.
       const bool quick = (rank.rank() + turn / 2) % 2 == 0;
       if (!quick) exchange::hooks().onPhase = [](CallKind, Phase) { sleepSeconds(0.01); };
-      Exchange exchange = rank.exchange(4);
+      HostExchange exchange = rank.exchange(4);
       RoundTrip trip(exchange, allToAll(4, 100, 1024));
       const Dispatched got = exchange.dispatch(trip.x(), trip.ids());
       std::optional<Combined> sums;
@@ -93,7 +93,7 @@ TEST_P(Lifetime, DestructionFailsUnfinishedCallsAndWaitsForNoPeer) {
 
 TEST(Moving, AnExchangeKeepsItsCallsAndLeavesAShellThatThrows) {
   runRanks(Cluster::of({2}), [](Rank& rank) {
-    std::vector<Exchange> exchanges;
+    std::vector<HostExchange> exchanges;
     exchanges.push_back(rank.exchange(2));
     exchanges.push_back(rank.exchange(2));
     RoundTrip trip(exchanges[0], allToAll(2));
@@ -134,7 +134,7 @@ TEST_P(Lifetime, KillingEveryRankLeavesNothingBehind) {
     setenv("TMPDIR", folder.c_str(), 1);
     std::filesystem::current_path(folder);
     const std::vector<std::string> inherited = namedResources();
-    Exchange exchange = warmExchange(rank, 4);
+    HostExchange exchange = warmExchange(rank, 4);
     const Dispatched got = RoundTrip(exchange, allToAll(4, 100, 2048)).dispatch();
     EXPECT_EQ(namedResources(), inherited);
     rank.sync();

@@ -15,7 +15,7 @@ TEST_P(Masked, H18ADeadRanksExpertsAreLeftOutAndReported) {
     SCOPED_TRACE(moment);
     run(4, [&](Rank& rank) {
       Tripwire tripwire;
-      Exchange exchange = warmExchange(rank, 4);
+      HostExchange exchange = warmExchange(rank, 4);
       const Batch batch = Batch::routed({.tokens = {2, 2, 2, 2}}, {0, 2});
       RoundTrip trip(exchange, batch, {.masked = true});
       if (rank.rank() == 2) faultAt(tripwire, moment, trip, [&] { rank.die(); });
@@ -34,7 +34,7 @@ TEST_P(Masked, H18ADeadRanksExpertsAreLeftOutAndReported) {
 
 TEST(MaskedAcrossACutLink, TheEndThatCannotBeHeardIsLeftOut) {
   runRanks(overChaos(Cluster::of({2, 2})), [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 4, kShortTimeout);
+    HostExchange exchange = warmExchange(rank, 4, kShortTimeout);
     if (rank.rank() == 2) static_cast<ChaosFabric&>(*exchange::hooks().fabric).dropWritesTo(0);
     rank.sync();
     std::optional<std::vector<int>> masked;
@@ -55,7 +55,7 @@ TEST(MaskedAcrossACutLink, TheEndThatCannotBeHeardIsLeftOut) {
 TEST(MaskedAcrossNodes, ARankHeldUpByTheLostOneGetsTimeToCatchUp) {
   runRanks(overChaos(Cluster::of({2, 1})), [](Rank& rank) {
     Tripwire tripwire;
-    Exchange exchange = warmExchange(rank, 3, kShortTimeout);
+    HostExchange exchange = warmExchange(rank, 3, kShortTimeout);
     const Batch batch = Batch::routed({.tokens = {2, 2, 2}}, {0});
     RoundTrip trip(exchange, batch, {.masked = true});
     const Route route = trip.dispatch().route;
@@ -74,7 +74,7 @@ TEST_P(Masked, ADeadWriterCostsNoSecondOutput) {
     Tripwire tripwire;
     ExchangeOptions options = rank.options(3);
     options.heapLimit = 5 * kMiB;
-    Exchange exchange(rank.group(), options);
+    HostExchange exchange(rank.group(), options);
     const Batch batch = allToAll(3, 256, 2048);
     if (rank.rank() == 1) tripwire.arm(CallKind::kDispatch, Phase::kRows, [&] { rank.die(); });
     const Dispatched got = exchange.dispatch(batch.x[rank.rank()], batch.ids[rank.rank()], {.masked = true});
@@ -88,7 +88,7 @@ TEST_P(Masked, ADeadWriterCostsNoSecondOutput) {
 
 TEST_P(Masked, ALateRankIsWaitedForOnceAndThenRaises) {
   run(4, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 4, kShortTimeout);
+    HostExchange exchange = warmExchange(rank, 4, kShortTimeout);
     const Batch batch = allToAll(4);
     if (rank.rank() != 0) {
       EXPECT_EQ(maskedRoundTrip(exchange, batch, {.masked = true}).maskedRanks, std::vector{0});
@@ -110,7 +110,7 @@ TEST_P(Masked, ALateRankIsWaitedForOnceAndThenRaises) {
 
 TEST_P(Masked, ASavedRouteOutlivesOneRankAfterAnother) {
   run(4, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 4);
+    HostExchange exchange = warmExchange(rank, 4);
     const DispatchOptions options{.masked = true};
     RoundTrip trip(exchange, allToAll(4), options);
     const Route route = trip.dispatch().route;
@@ -133,7 +133,7 @@ TEST_P(Masked, ASavedRouteOutlivesOneRankAfterAnother) {
 
 TEST_P(Masked, BadInputIsStillAnErrorForAllSurvivors) {
   run(4, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 4);
+    HostExchange exchange = warmExchange(rank, 4);
     if (rank.rank() == 0) rank.die();
     const Batch batch = allToAll(4);
     maskedRoundTrip(exchange, batch, {.masked = true});

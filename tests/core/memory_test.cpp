@@ -59,7 +59,7 @@ ON_EVERY_WIRE(Heap);
 
 TEST_P(Heap, H31TrimReturnsIdleMemoryAndSparesLiveTensors) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(2);
+    HostExchange exchange = rank.exchange(2);
     RoundTrip small(exchange, allToAll(2));
     RoundTrip large(exchange, allToAll(2, 512, 4096));
     const Dispatched kept = small.dispatch();
@@ -83,7 +83,7 @@ TEST_P(Heap, H15TailsTakeNoMemory) {
   run(4, [](Rank& rank) {
     ExchangeOptions options = rank.options(64);
     options.heapLimit = 32 * kMiB;
-    Exchange exchange(rank.group(), options);
+    HostExchange exchange(rank.group(), options);
     const Batch batch = Batch::routed({.tokens = {8, 8, 8, 8}, .hidden = 2048}, {0, 17});
     const Tensor& x = batch.x[rank.rank()];
     // 256 MiB of addresses either way.
@@ -109,7 +109,7 @@ TEST(SparseTails, KeepNoWarmPagesOfEarlierTensors) {
     runRanks({}, [&](Rank& rank) {
       ExchangeOptions options = rank.options(1);
       options.heapLimit = 24 * kMiB;
-      Exchange exchange(rank.group(), options);
+      HostExchange exchange(rank.group(), options);
       const Batch batch = allToAll(1, 2, 512);
       const void* warm = exchange.empty(DType::kUInt8, 16, kMiB).data;
       const Dispatched got = exchange.dispatch(batch.x[0], batch.ids[0], {.capacity = 15 * 1024});
@@ -128,7 +128,7 @@ TEST_P(Heap, H33AnExhaustedBudgetFailsEveryRankAndPasses) {
   run(4, [](Rank& rank) {
     ExchangeOptions options = rank.options(4);
     if (rank.rank() == 3) options.heapLimit = 6 * kMiB;
-    Exchange exchange(rank.group(), options);
+    HostExchange exchange(rank.group(), options);
     const auto expectExhausted = [&](const Action& call) {
       expectError(commonErrorOf(rank, call), ErrorCode::kOutOfMemory, {3},
                   {"rank 3", "CROSSDOCK_HEAP_LIMIT|heapLimit"});
@@ -147,13 +147,16 @@ TEST_P(Heap, H33AnExhaustedBudgetFailsEveryRankAndPasses) {
     }
     trip.check(*got);
     got.reset();
+    // Or a call's working memory would split the segment that its output needs whole.
+    exchange.synchronize();
+    if (exchange.onGpu()) exchange.trim();
     trip.dispatch();
   });
 }
 
 TEST_P(Heap, InPlaceCombineCopiesNothing) {
   run(4, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     RoundTrip trip(exchange, allToAll(4, 256, 4096));
     const Dispatched got = trip.dispatch();
     const std::size_t before = exchange.statistics().heap.peakCommitted;
@@ -180,7 +183,7 @@ TEST(Numa, OutputsLieOnTheirOwnersNodeWhoeverWritesThem) {
     unsigned home = 0;
     getcpu(nullptr, &home);
 
-    Exchange exchange = rank.exchange(2);
+    HostExchange exchange = rank.exchange(2);
     const Tensor rows = RoundTrip(exchange, allToAll(2, 64, 2048)).dispatch().rows;
     for (std::int64_t row = 0; row < rows.rows; ++row) {
       unsigned node = ~0U;
@@ -197,7 +200,7 @@ TEST_P(Leaks, H31RebuildingLeavesNone) {
     std::optional<Footprint> before;
     for (int cycle = 0; cycle < (oneNode() ? 22 : 8); ++cycle) {
       if (cycle == 2) before.emplace();
-      Exchange exchange = rank.exchange(4);
+      HostExchange exchange = rank.exchange(4);
       expectUsable(exchange);
       exchange.trim();
       expectUsable(exchange);
@@ -208,7 +211,7 @@ TEST_P(Leaks, H31RebuildingLeavesNone) {
 
 TEST(LeaksAcrossNodes, TenThousandMixedCallsLeaveNone) {
   runRanks(Cluster::of({2, 1}), [](Rank& rank) {
-    Exchange exchange = rank.exchange(6);
+    HostExchange exchange = rank.exchange(6);
     const Batch batch = Batch::random({.tokens = {3, 1, 2}, .hidden = 16, .experts = 6}, 1);
     RoundTrip plain(exchange, batch);
     RoundTrip masked(exchange, batch, {.layout = Layout::kRank, .capacity = 9, .masked = true});

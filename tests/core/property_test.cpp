@@ -15,9 +15,9 @@ void runPrograms(const Cluster& cluster, std::uint64_t seed, int calls, Scale sc
     if (seed % 2 == 1 && !cluster.asThreads) delayPhases(seed * 100 + rank.rank());
     ExchangeOptions options = rank.options(1);
     options.threads = threads;
-    Exchange exchange(rank.group(), options);
+    HostExchange exchange(rank.group(), options);
     EXPECT_EQ(exchange.threads(), threads);
-    runRandomProgram(exchange, seed, {calls, scale});
+    runRandomProgram(exchange, seed, {testsRunOnGpus ? (calls + 2) / 3 : calls, scale});
   });
 }
 
@@ -35,7 +35,7 @@ TEST(RandomPrograms, OverTcp) {
 }
 
 TEST(RandomPrograms, OverChaosOnRandomNodes) {
-  for (int index = 100; index < 130 && !HasFailure(); ++index) {
+  for (int index = 100; index < (testsRunOnGpus ? 110 : 130) && !HasFailure(); ++index) {
     const std::uint64_t seed = seedOf(index);
     Random random(~seed);
     const ChaosOptions chaos{
@@ -68,7 +68,7 @@ TEST_P(RandomProgram, UnderAStormOfSignals) {
     sigaction(SIGALRM, &action, nullptr);
     const itimerval often{{0, 300}, {0, 300}};
     setitimer(ITIMER_REAL, &often, nullptr);
-    Exchange exchange = rank.exchange(1);
+    HostExchange exchange = rank.exchange(1);
     runRandomProgram(exchange, seedOf(28), {.calls = 80});
   });
 }

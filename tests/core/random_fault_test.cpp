@@ -21,12 +21,12 @@ struct Accident {
   }
 
   /// The victim's fault comes after it has entered so many phases from now on.
-  [[nodiscard]] Exchange prepare(Rank& rank, int experts) const {
+  [[nodiscard]] HostExchange prepare(Rank& rank, int experts) const {
     const auto countdown = std::make_shared<std::atomic<int>>(-1);
     exchange::hooks().onPhase = [this, countdown, &rank](CallKind, Phase) {
       if ((*countdown)-- == 0) fault == Fault::kDeath ? rank.die() : rank.freeze();
     };
-    Exchange exchange = warmExchange(rank, experts, fault == Fault::kDeath ? 60 : kShortTimeout);
+    HostExchange exchange = warmExchange(rank, experts, fault == Fault::kDeath ? 60 : kShortTimeout);
     if (rank.rank() == victim) *countdown = phases;
     return exchange;
   }
@@ -41,7 +41,7 @@ struct Accident {
 void surviveByShrinking(const Accident& accident) {
   SCOPED_TRACE(testing::Message() << "seed " << accident.seed << ", victim " << accident.victim);
   runRanks(accident.cluster, [&](Rank& rank) {
-    Exchange exchange = accident.prepare(rank, 8);
+    HostExchange exchange = accident.prepare(rank, 8);
     const Error error = errorOf([&] { runRandomProgram(exchange, accident.seed, {.calls = 40, .masks = false}); });
     const bool died = accident.fault == Fault::kDeath;
     EXPECT_LT(now() - rank.faultTime(accident.victim), died ? kLatestDeathNotice : kLatestError);
@@ -57,7 +57,7 @@ void surviveByShrinking(const Accident& accident) {
 void surviveByMasking(const Accident& accident) {
   SCOPED_TRACE(testing::Message() << "seed " << accident.seed << ", victim " << accident.victim);
   runRanks(accident.cluster, [&](Rank& rank) {
-    Exchange exchange = accident.prepare(rank, 12);
+    HostExchange exchange = accident.prepare(rank, 12);
     Random random(accident.seed);
     std::vector<int> masked;
     for (int turn = 0; turn < 8; ++turn) {
@@ -76,11 +76,11 @@ void surviveByMasking(const Accident& accident) {
 }
 
 TEST(RandomDeaths, AreNamedAndSurvivedByShrinking) {
-  sideBySide(16, [](int index) { surviveByShrinking({seedOf(200 + index), Fault::kDeath}); });
+  sideBySide(testsRunOnGpus ? 6 : 16, [](int index) { surviveByShrinking({seedOf(200 + index), Fault::kDeath}); });
 }
 
 TEST(RandomDeaths, AreSurvivedByMasking) {
-  sideBySide(12, [](int index) { surviveByMasking({seedOf(300 + index), Fault::kDeath}); });
+  sideBySide(testsRunOnGpus ? 6 : 12, [](int index) { surviveByMasking({seedOf(300 + index), Fault::kDeath}); });
 }
 
 TEST(RandomFreezes, AreNamedAndSurvivedByShrinking) {

@@ -23,7 +23,7 @@ struct LiveRoute {
 
 class Program {
  public:
-  Program(Exchange& exchange, std::uint64_t seed, const ProgramOptions& options)
+  Program(HostExchange& exchange, std::uint64_t seed, const ProgramOptions& options)
       : exchange_(exchange),
         rank_(exchange.rank()),
         scale_(options.scale),
@@ -160,7 +160,7 @@ class Program {
 
   /// Makes the call, and then ruins the inputs that the library has no more right to read.
   template <typename Result>
-  Getter<Result> call(const Getter<Result>& blocking, const std::function<Pending<Result>()>& async) {
+  Getter<Result> call(const Getter<Result>& blocking, const std::function<HostPending<Result>()>& async) {
     Getter<Result> getter;
     if (blocking_) {
       try {
@@ -188,7 +188,12 @@ class Program {
   }
 
   /// Now and then one rank spoils a call, which the others start in good faith.
-  int drawCulprit() { return shared_.oneIn(8) ? shared_.between(0, exchange_.size() - 1) : -1; }
+  int drawCulprit() {
+    if (!shared_.oneIn(8)) return -1;
+    // On a GPU, an error takes with it the calls that are enqueued before it has been raised.
+    blocking_ = blocking_ || exchange_.onGpu();
+    return shared_.between(0, exchange_.size() - 1);
+  }
 
   void expectRefusalLater(const Action& wait, ErrorCode code) {
     checks_.emplace_back(name_ + ", a mistake", [=]() -> std::string {
@@ -284,13 +289,14 @@ class Program {
     checks_.emplace_back(name_ + ", a combine", [=, out = options.out]() -> std::string {
       const Combined got = combined();
       if (!got.maskedRanks.empty()) return "ranks were masked";
+      reread(got.rows);
       if (out && got.rows.data != out->data) return "`out` was not used";
       if (got.slotValues.has_value() != slotValues.has_value()) return "slotValues should come with rowValues";
       return difference(got.rows, sums) + (slotValues ? difference(*got.slotValues, *slotValues) : "");
     });
   }
 
-  Exchange& exchange_;
+  HostExchange& exchange_;
   int rank_;
   Scale scale_;
   bool masks_;
@@ -305,7 +311,7 @@ class Program {
 
 }  // namespace
 
-void runRandomProgram(Exchange& exchange, std::uint64_t seed, const ProgramOptions& options) {
+void runRandomProgram(HostExchange& exchange, std::uint64_t seed, const ProgramOptions& options) {
   const Placement placement = exchange.placement();
   Program program(exchange, seed, options);
   for (int call = 0; call < options.calls; ++call)

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "crossdock/exchange.hpp"
+#include "support/host_exchange.hpp"
 
 namespace crossdock::test {
 
@@ -21,6 +21,6 @@ struct ProgramOptions {
 
 /// Makes random calls with random shapes, placements, options and mistakes, and checks each against the reference.
 /// Collective; all ranks pass the same arguments. Each rank decides alone where its inputs lie and when it waits.
-void runRandomProgram(Exchange& exchange, std::uint64_t seed, const ProgramOptions& options = {});
+void runRandomProgram(HostExchange& exchange, std::uint64_t seed, const ProgramOptions& options = {});
 
 }  // namespace crossdock::test

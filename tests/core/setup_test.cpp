@@ -16,7 +16,7 @@ using Spoiler = std::function<void(ExchangeOptions&)>;
 Error errorOfBuilding(Rank& rank, const Spoiler& spoil) {
   ExchangeOptions options = rank.options(6);
   if (rank.rank() == 1) spoil(options);
-  return commonErrorOf(rank, [&] { const Exchange exchange(rank.group(), options); });
+  return commonErrorOf(rank, [&] { const HostExchange exchange(rank.group(), options); });
 }
 
 ON_EVERY_WIRE(Building);
@@ -40,7 +40,7 @@ TEST_P(Building, ABadOptionOnOneRankFailsAll) {
           setenv("CROSSDOCK_TIMEOUT", "soon", 1);
         },
         {"CROSSDOCK_TIMEOUT", "soon"});
-    Exchange exchange = rank.exchange(6);
+    HostExchange exchange = rank.exchange(6);
     expectUsable(exchange);
   });
 }
@@ -64,7 +64,7 @@ TEST_P(Building, ARankThatDiesDuringSetUpHangsNobody) {
       gather(mine, bytes, all);
       if (++rounds == 2 && rank.rank() == 1) rank.die();
     };
-    EXPECT_ANY_THROW(Exchange(group, rank.options(3)).barrier());
+    EXPECT_ANY_THROW(HostExchange(group, rank.options(3)).barrier());
     EXPECT_LT(now() - rank.faultTime(1), 10);
   });
 }
@@ -80,7 +80,7 @@ TEST(Descriptors, ARankThatRunsOutDuringSetUpFailsAll) {
       const rlimit few{limit, plenty.rlim_max};
       setrlimit(RLIMIT_NOFILE, rank.rank() == 1 ? &few : &plenty);
       const double start = now();
-      std::optional<Exchange> exchange;
+      std::optional<HostExchange> exchange;
       std::string outcome;
       try {
         exchange = rank.exchange(3);
@@ -110,7 +110,7 @@ TEST(Options, VariablesFillInWhatIsUnset) {
     setenv("CROSSDOCK_TIMEOUT", "77", 1);
     setenv("CROSSDOCK_HEAP_LIMIT", "96M", 1);
     setenv("CROSSDOCK_THREADS", "5", 1);
-    Exchange exchange(rank.group(), {.numExperts = 4, .threads = 2, .log = rank.options(4).log});
+    HostExchange exchange(rank.group(), {.numExperts = 4, .threads = 2, .log = rank.options(4).log});
     EXPECT_EQ(exchange.nodes(), 2);
     EXPECT_EQ(exchange.timeoutSeconds(), 77);
     EXPECT_EQ(exchange.statistics().heap.limit, 96 * kMiB);
@@ -123,9 +123,9 @@ TEST(Options, VariablesFillInWhatIsUnset) {
 TEST(Options, OneRankNeedsNoAllGatherAndLocalMistakesStayLocal) {
   runRanks({}, [](Rank&) {
     for (const Group& group : {Group{.rank = 0, .size = 0}, Group{.rank = 1, .size = 1}, Group{.rank = 0, .size = 2}}) {
-      EXPECT_EQ(errorOf([&] { Exchange(group, {.numExperts = 4}); }).code(), ErrorCode::kInvalidArgument);
+      EXPECT_EQ(errorOf([&] { HostExchange(group, {.numExperts = 4}); }).code(), ErrorCode::kInvalidArgument);
     }
-    Exchange exchange({}, {.placement = Placement::blocks(5, 1)});
+    HostExchange exchange({}, {.placement = Placement::blocks(5, 1)});
     for (const Action& mistake :
          std::vector<Action>{[&] { exchange.setTimeout(0); }, [&] { exchange.setTimeout(NAN); },
                              [&] { exchange.setPlacement(Placement::blocks(4, 2)); },
@@ -150,7 +150,7 @@ TEST(Provider, H37RanksAgreeOnTheBestThatAllHaveAndSaySoOnce) {
     std::vector<std::string> lines;
     ExchangeOptions options = rank.options(4);
     options.log = [&](const std::string& line) { lines.push_back(line); };
-    Exchange exchange(rank.group(), options);
+    HostExchange exchange(rank.group(), options);
     EXPECT_EQ(exchange.transport().provider, "fair");
     expectUsable(exchange);
     ASSERT_EQ(lines.size(), rank.rank() == 0 ? 1 : 0);
@@ -162,7 +162,7 @@ TEST(Provider, H37AForcedOneThatARankLacksIsAnError) {
   runRanks(offering({{"fast", "slow"}, {"slow"}, {"fast", "slow"}}), [](Rank& rank) {
     ExchangeOptions options = rank.options(4);
     options.provider = "fast";
-    const Error error = commonErrorOf(rank, [&] { const Exchange exchange(rank.group(), options); });
+    const Error error = commonErrorOf(rank, [&] { const HostExchange exchange(rank.group(), options); });
     expectError(error, ErrorCode::kUnavailable, {1}, {"rank 1", "fast"});
   });
 }
@@ -178,7 +178,7 @@ TEST(Provider, H37NoneInCommonIsAnError) {
 [[noreturn]] void buildWithoutLibfabric() {
   runRanks(Cluster::of({2}), [](Rank& rank) {
     setenv("CROSSDOCK_LIBFABRIC", "libabsent.so", 1);
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     expectUsable(exchange);
     const Error error = errorOfBuilding(rank, [](ExchangeOptions& o) { o.node = "elsewhere"; });
     EXPECT_EQ(error.code(), ErrorCode::kUnavailable);

@@ -13,16 +13,19 @@ namespace {
 std::vector<DispatchOptions> everyLayout(int rows) { return {{}, {.layout = Layout::kRank}, {.expertStride = rows}}; }
 
 /// Leaves NaNs in the warm memory that the next outputs will get.
-void dirtyTheHeap(Exchange& exchange) {
+void dirtyTheHeap(HostExchange& exchange) {
   std::vector<Tensor> tensors;
-  for (int cols = 16; cols <= 65536; cols *= 2) fill(tensors.emplace_back(exchange.empty(DType::kBF16, 2, cols)), NAN);
+  for (int cols = 16; cols <= 65536; cols *= 2) {
+    fill(tensors.emplace_back(exchange.empty(DType::kBF16, 2, cols)), NAN);
+    writeBack(tensors.back());
+  }
 }
 
 ON_EVERY_WIRE(Shapes);
 
 TEST_P(Shapes, H04H26AnyWidthAndType) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     for (const DType dtype : {DType::kBF16, DType::kFP16, DType::kFP32}) {
       for (const int hidden : {1, 7, 136, 2880, 3584}) {
         const Batch batch = Batch::plain({.tokens = {2, 2}, .hidden = hidden, .dtype = dtype});
@@ -45,7 +48,7 @@ TEST_P(Shapes, H04H26AnyWidthAndType) {
 
 TEST_P(Shapes, H05AnyTopK) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(64);
+    HostExchange exchange = rank.exchange(64);
     for (const int topk : {1, 12, 16, 33, 300}) {
       RoundTrip trip(exchange, Batch::plain({.tokens = {2, 2}, .experts = 64, .topk = topk}));
       const Dispatched got = trip.dispatch();
@@ -56,7 +59,7 @@ TEST_P(Shapes, H05AnyTopK) {
 
 TEST_P(Shapes, H06ExpertsNeedNotDivideByRanks) {
   run(3, [](Rank& rank) {
-    Exchange exchange = rank.exchange(8);
+    HostExchange exchange = rank.exchange(8);
     EXPECT_EQ(exchange.placement().digest(), Placement({0, 0, 0, 1, 1, 1, 2, 2}, 3).digest());
     RoundTrip trip(exchange, Batch::routed({.tokens = {2, 2, 2}}, {2, 5, 7}));
     EXPECT_SAME_BITS(trip.run(), scaled(trip.x(), 9));
@@ -65,7 +68,7 @@ TEST_P(Shapes, H06ExpertsNeedNotDivideByRanks) {
 
 TEST_P(Shapes, H07IdleRanksMayPassNullData) {
   run(3, [](Rank& rank) {
-    Exchange exchange = rank.exchange(6);
+    HostExchange exchange = rank.exchange(6);
     for (const int tokens : {2, 0}) {
       Batch batch = Batch::routed({.tokens = {tokens, 0, 0}}, {2, 4});
       for (const int idle : {1, 2}) {
@@ -84,7 +87,7 @@ TEST_P(Shapes, H07IdleRanksMayPassNullData) {
 
 TEST_P(Shapes, InputsMayBeBroadcastOrTransposed) {
   run(3, [](Rank& rank) {
-    Exchange exchange = rank.exchange(6);
+    HostExchange exchange = rank.exchange(6);
     Batch batch = Batch::random({.tokens = {6, 6, 6}, .hidden = 6, .experts = 6, .topk = 6}, 1);
     // The gradient of a sum is one element with strides of zero.
     for (const auto& [rowStride, colStride] : {std::pair(0, 1), std::pair(1, 0), std::pair(0, 0), std::pair(1, 6)}) {
@@ -114,7 +117,7 @@ TEST_P(Shapes, InputsMayBeBroadcastOrTransposed) {
 TEST_P(Shapes, CountsAndRowsMayExceedAllStaging) {
   run(3, [](Rank& rank) {
     constexpr int kExperts = 1 << 20;
-    Exchange exchange = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kExperts);
     RoundTrip(exchange, Batch::random({.tokens = {1, 2, 1}, .experts = kExperts}, 1)).run();
     const auto hidden = static_cast<std::int64_t>(kMiB + exchange.transport().stagingBytes / 2);
     const Shape wide{.tokens = {1, 0, 0}, .hidden = std::stoll(rank.gather(std::to_string(hidden))[0])};
@@ -124,7 +127,7 @@ TEST_P(Shapes, CountsAndRowsMayExceedAllStaging) {
 
 TEST_P(Shapes, H10UnusedSlotsIgnoreTheirWeights) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     for (const DType idType : {DType::kInt32, DType::kInt64}) {
       Batch batch = Batch::plain({.tokens = {0, 2}});
       batch.ids = {Tensor::empty(idType, 0, 2), Tensor::empty(idType, 2, 2)};
@@ -144,7 +147,7 @@ TEST_P(Shapes, H10UnusedSlotsIgnoreTheirWeights) {
 
 TEST_P(Shapes, H11AnExpertNamedTwiceCountsTwice) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     Batch batch = Batch::routed({.tokens = {2, 2}}, {1, 1});
     batch.weights.assign(2, filled(DType::kFP32, 2, 2, 0.5));
     for (const int token : {0, 1}) setValue(batch.weights[0], token, 0, 0.25);
@@ -161,7 +164,7 @@ TEST_P(Shapes, H13InputOffsetsExceed32Bits) {
   EXPECT_EQ(byteSize(DType::kBF16, 524288, 4096), 4294967296);
   EXPECT_EQ(errorOf([] { (void)byteSize(DType::kBF16, 1LL << 32, 1LL << 32); }).code(), ErrorCode::kInvalidArgument);
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     RoundTrip trip(exchange, Batch::plain({.tokens = {2, 2}, .hidden = 4096}));
     constexpr std::size_t kSpan = 4097 * kMiB;
     void* memory = mmap(nullptr, kSpan, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -177,7 +180,7 @@ TEST_P(Shapes, H13InputOffsetsExceed32Bits) {
 
 TEST_P(Shapes, H13OutputOffsetsExceed32Bits) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     const Batch batch = Batch::routed({.tokens = {2, 2}, .hidden = 4096}, {1, 3});
     const Tensor& x = batch.x[rank.rank()];
     const Dispatched got = exchange.dispatch(x, batch.ids[0], {.expertStride = 524288});
@@ -189,7 +192,7 @@ TEST_P(Shapes, H13OutputOffsetsExceed32Bits) {
 
 TEST_P(Shapes, H19H40BatchesChangeSizeFromCallToCall) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     for (const std::vector<int>& tokens : {std::vector{3, 3}, {3, 70}, {5, 1}, {1, 700}, {5, 1}}) {
       RoundTrip(exchange, Batch::plain({.tokens = tokens, .hidden = 4096})).run();
     }
@@ -205,7 +208,7 @@ TEST_P(Shapes, H19H40BatchesChangeSizeFromCallToCall) {
 
 TEST_P(Shapes, H23TheTailOfAFixedOutputIsMarkedUnused) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     for (const std::vector<int>& tokens : {std::vector{4, 4}, {1, 0}}) {
       dirtyTheHeap(exchange);
       Batch batch = Batch::routed({.tokens = tokens}, {0, 2});
@@ -222,7 +225,7 @@ TEST_P(Shapes, H23TheTailOfAFixedOutputIsMarkedUnused) {
 
 TEST_P(Shapes, H24AlignmentRowsAreZeroAndUnroutedTokensLeaveNoTrace) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     Batch batch = Batch::routed({.tokens = {2, 0}}, {0, 2});
     copyRow(filled(DType::kBF16, 1, 128, NAN), 0, batch.x[0], 1);
     copyRow(repeatedIds(1, {-1, -1}), 0, batch.ids[0], 1);
@@ -240,7 +243,7 @@ TEST_P(Shapes, H24AlignmentRowsAreZeroAndUnroutedTokensLeaveNoTrace) {
 
 TEST_P(Shapes, H41AFixedOutputTakesAnyRoutingThatFits) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     const DispatchOptions four{.layout = Layout::kRank, .capacity = 4};
     for (const std::vector<std::int64_t>& ids : {std::vector<std::int64_t>{0, 1}, {0, 2}, {3, -1}}) {
       RoundTrip(exchange, Batch::routed({.tokens = {2, 2}}, ids), four).run();

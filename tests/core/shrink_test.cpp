@@ -9,7 +9,7 @@ namespace crossdock::test {
 namespace {
 
 /// `survivors` are numbered as the exchange numbers them now.
-void expectShrinkTo(Exchange& exchange, const std::vector<int>& survivors, bool listed = false) {
+void expectShrinkTo(HostExchange& exchange, const std::vector<int>& survivors, bool listed = false) {
   const int former = exchange.rank();
   const Placement placement = exchange.placement().among(survivors);
   ASSERT_EQ(exchange.shrink(listed ? std::optional(survivors) : std::nullopt), survivors);
@@ -21,7 +21,7 @@ void expectShrinkTo(Exchange& exchange, const std::vector<int>& survivors, bool 
   expectUsable(exchange);
 }
 
-void expectBroken(Exchange& exchange) {
+void expectBroken(HostExchange& exchange) {
   EXPECT_TRUE(errorOf([&] { exchange.barrier(); }).breaksExchange());
 }
 
@@ -31,7 +31,7 @@ TEST_P(Shrink, SurvivesTheDeathOfAnyRankInMidCall) {
   for (int victim = 0; victim < 3; ++victim) {
     run(3, [&](Rank& rank) {
       Tripwire tripwire;
-      Exchange exchange = warmExchange(rank, 7);
+      HostExchange exchange = warmExchange(rank, 7);
       RoundTrip trip(exchange, Batch::random({.tokens = {200, 200, 200}, .hidden = 1024, .experts = 7}, 1));
       const Moment moment{victim == 1 ? CallKind::kCombine : CallKind::kDispatch, Phase::kRows};
       if (rank.rank() == victim) faultAt(tripwire, moment, trip, [&] { rank.die(); });
@@ -46,7 +46,7 @@ TEST_P(Shrink, SurvivesTheDeathOfAnyRankInMidCall) {
 
 TEST_P(Shrink, KeepsOldTensorsAndRefusesOldRoutes) {
   run(4, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 4);
+    HostExchange exchange = warmExchange(rank, 4);
     RoundTrip trip(exchange, allToAll(4));
     const Dispatched old = trip.dispatch();
     rank.sync();
@@ -65,7 +65,7 @@ TEST_P(Shrink, KeepsOldTensorsAndRefusesOldRoutes) {
 
 TEST_P(Shrink, WorksTwiceInARow) {
   run(5, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 10);
+    HostExchange exchange = warmExchange(rank, 10);
     if (rank.rank() == 1) rank.die();
     expectBroken(exchange);
     expectShrinkTo(exchange, {0, 2, 3, 4});
@@ -78,7 +78,7 @@ TEST_P(Shrink, WorksTwiceInARow) {
 
 TEST_P(Shrink, AgreesThoughASecondRankDiesBeforeJoining) {
   run(5, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 10);
+    HostExchange exchange = warmExchange(rank, 10);
     if (rank.rank() == 4) rank.die();
     expectBroken(exchange);
     if (rank.rank() == 0) {
@@ -91,7 +91,7 @@ TEST_P(Shrink, AgreesThoughASecondRankDiesBeforeJoining) {
 
 TEST_P(Shrink, LeavesOutAFrozenRankWhichCannotGoOnAlone) {
   run(4, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 8, kShortTimeout);
+    HostExchange exchange = warmExchange(rank, 8, kShortTimeout);
     if (rank.rank() == 0) {
       rank.freeze();
       expectBroken(exchange);
@@ -111,7 +111,7 @@ TEST_P(Shrink, LeavesOutAFrozenRankWhichCannotGoOnAlone) {
 
 TEST_P(Shrink, KeepsALateRankThatJoinsInTime) {
   run(3, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 6, kShortTimeout);
+    HostExchange exchange = warmExchange(rank, 6, kShortTimeout);
     if (rank.rank() != 2) expectBroken(exchange);
     rank.sync();
     exchange.setTimeout(60);
@@ -121,7 +121,7 @@ TEST_P(Shrink, KeepsALateRankThatJoinsInTime) {
 
 TEST_P(Shrink, NeedsAMajorityOrAList) {
   run(4, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 8);
+    HostExchange exchange = warmExchange(rank, 8);
     if (rank.rank() == 0 || rank.rank() == 3) rank.die();
     expectBroken(exchange);
     expectWords(errorOf([&] { exchange.shrink(); }).what(), {"majority", "survivors"});
@@ -139,7 +139,7 @@ TEST_P(Shrink, NeedsAMajorityOrAList) {
 
 TEST(ShrinkOnOneNode, SucceedsOnceTheRanksStopMissingEachOther) {
   runRanks(Cluster::of({3}), [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 6, 0.1);
+    HostExchange exchange = warmExchange(rank, 6, 0.1);
     if (rank.rank() == 2) rank.die();
     for (const int caller : {0, 1}) {
       if (rank.rank() == caller) {
@@ -159,7 +159,7 @@ TEST(ShrinkOnOneNode, CanBeInterruptedWhileItWaits) {
       std::atomic<int> questionsLeft = INT32_MAX;
       ExchangeOptions options = rank.options(2);
       options.interrupted = [&] { return --questionsLeft < 0; };
-      Exchange exchange(rank.group(), options);
+      HostExchange exchange(rank.group(), options);
       if (rank.rank() == 0) {
         questionsLeft = 3;
         const double start = now();
@@ -174,7 +174,7 @@ TEST(ShrinkOnOneNode, CanBeInterruptedWhileItWaits) {
 
 TEST_P(Shrink, WithAListDropsAHealthyRank) {
   run(3, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 6);
+    HostExchange exchange = warmExchange(rank, 6);
     if (rank.rank() != 1) expectShrinkTo(exchange, {0, 2}, true);
     rank.sync();
     if (rank.rank() == 1) expectBroken(exchange);
@@ -185,7 +185,7 @@ TEST_P(Shrink, WithAListDropsAHealthyRank) {
 
 TEST_P(Shrink, SurvivesTheLossOfAWholeNode) {
   run(5, [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 10);
+    HostExchange exchange = warmExchange(rank, 10);
     if (rank.rank() >= 3) rank.die();
     rank.awaitEnd(3);
     rank.awaitEnd(4);
@@ -197,7 +197,7 @@ TEST_P(Shrink, SurvivesTheLossOfAWholeNode) {
 
 TEST(ShrinkAcrossAPartition, OnlyTheMajorityGoesOn) {
   runRanks(overChaos(Cluster::of({2, 3})), [](Rank& rank) {
-    Exchange exchange = warmExchange(rank, 10, kShortTimeout);
+    HostExchange exchange = warmExchange(rank, 10, kShortTimeout);
     const bool inMinority = rank.rank() < 2;
     for (const int peer : inMinority ? std::vector{2, 3, 4} : std::vector{0, 1}) {
       static_cast<ChaosFabric&>(*exchange::hooks().fabric).dropWritesTo(peer);

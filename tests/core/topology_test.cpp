@@ -11,7 +11,7 @@ namespace {
 
 void expectRightOn(const Cluster& cluster, int experts) {
   runRanks(cluster, [&](Rank& rank) {
-    Exchange exchange = rank.exchange(experts);
+    HostExchange exchange = rank.exchange(experts);
     EXPECT_EQ(exchange.rank(), rank.rank());
     EXPECT_EQ(exchange.size(), cluster.size());
     EXPECT_EQ(exchange.nodes(), cluster.nodes());
@@ -44,7 +44,7 @@ TEST(Topology, RanksPerDomainSplitsAMachine) {
   runRanks(overChaos(Cluster::of({3, 2})), [](Rank& rank) {
     ExchangeOptions options = rank.options(10);
     options.ranksPerDomain = 2;
-    Exchange exchange(rank.group(), options);
+    HostExchange exchange(rank.group(), options);
     EXPECT_EQ(exchange.nodeOfRank(), (std::vector{0, 0, 1, 2, 3}));
     expectUsable(exchange);
   });
@@ -55,7 +55,7 @@ std::string exactBitsOn(const Cluster& cluster) {
   constexpr int kTokens = 60;
   const std::vector<std::string> parts = runRanks(cluster, [&](Rank& rank) {
     delayPhases(rank.rank());
-    Exchange exchange = rank.exchange(17);
+    HostExchange exchange = rank.exchange(17);
     const Batch whole = Batch::random({.tokens = {kTokens}, .hidden = 200, .experts = 17, .topk = 8}, 5);
     const auto deal = [&](Tensor tensor) {
       PerRank shares;
@@ -86,7 +86,7 @@ ON_EVERY_WIRE(Ordering);
 TEST_P(Ordering, H21DelaysNeverChangeTheBytes) {
   run(4, [](Rank& rank) {
     delayPhases(rank.rank());
-    Exchange exchange = rank.exchange(8);
+    HostExchange exchange = rank.exchange(8);
     const Batch batch = Batch::random({.tokens = {8, 8, 8, 8}, .experts = 8}, 21);
     for (int run = 0; run < 50; ++run) RoundTrip(exchange, batch, {.layout = kLayouts[run % 2]}).run();
   });
@@ -94,12 +94,19 @@ TEST_P(Ordering, H21DelaysNeverChangeTheBytes) {
 
 TEST_P(Ordering, H22ExactRoundsOnceAndNestedAtEachLevel) {
   run(4, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     const Route route = RoundTrip(exchange, allToAll(4, 2)).dispatch().route;
     const Tensor rows = filled(DType::kBF16, 8, 128, std::vector<float>{256, 1, 1, 0}[rank.rank()]);
     EXPECT_SAME_BITS(exchange.combine(rows, route).rows, filled(DType::kBF16, 2, 128, 258));
     EXPECT_SAME_BITS(exchange.combine(rows, route, {.reduction = Reduction::nested()}).rows,
                      filled(DType::kBF16, 2, 128, oneNode() ? 258 : 256));
+  });
+}
+
+TEST_P(Ordering, SumsPerRankStayApartWhenATokensSlotsAlternate) {
+  run(4, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(4);
+    RoundTrip(exchange, Batch::routed({.tokens = {2, 2, 2, 2}}, {0, 1, 2, 3, 2, 0})).run({.perRank = true});
   });
 }
 
@@ -110,7 +117,7 @@ TEST_P(Membership, H03AGroupCanBeRebuiltLargerAndSmaller) {
     std::optional<Dispatched> earlier;
     for (const std::vector<int>& members : {std::vector{0, 2}, std::vector{0, 1, 2}, std::vector{0, 2}}) {
       if (std::count(members.begin(), members.end(), rank.rank()) == 0) continue;
-      Exchange exchange(rank.group(members), rank.options(12));
+      HostExchange exchange(rank.group(members), rank.options(12));
       RoundTrip trip(exchange, Batch::plain({.tokens = std::vector(members.size(), 2), .experts = 12}));
       const Dispatched got = trip.dispatch();
       if (rank.rank() == 1 || earlier) {
@@ -128,8 +135,8 @@ TEST_P(Membership, H03AGroupCanBeRebuiltLargerAndSmaller) {
 TEST_P(Membership, H30ExchangesAndJobsDoNotDisturbEachOther) {
   run(4, [](Rank& rank) {
     const std::vector<int> job = rank.rank() % 2 == 0 ? std::vector{0, 2} : std::vector{1, 3};
-    std::optional<Exchange> first(std::in_place, rank.group(job), rank.options(4));
-    Exchange second(rank.group(job), rank.options(6));
+    std::optional<HostExchange> first(std::in_place, rank.group(job), rank.options(4));
+    HostExchange second(rank.group(job), rank.options(6));
     for (int turn = 0; turn < 6; ++turn) expectUsable(turn % 2 == 0 ? *first : second, turn + rank.rank() % 2);
     first.reset();
     expectUsable(second);
@@ -138,9 +145,9 @@ TEST_P(Membership, H30ExchangesAndJobsDoNotDisturbEachOther) {
 
 TEST(Exchanges, H30FortyEightLiveSideBySide) {
   runRanks(Cluster::of({2}), [](Rank& rank) {
-    std::vector<Exchange> exchanges;
+    std::vector<HostExchange> exchanges;
     while (exchanges.size() < 48) exchanges.push_back(rank.exchange(4));
-    for (Exchange& exchange : exchanges) expectUsable(exchange);
+    for (HostExchange& exchange : exchanges) expectUsable(exchange);
   });
 }
 
@@ -148,7 +155,7 @@ TEST(Traffic, ATokenCrossesOncePerNodeAndNestedReturnsOneRow) {
   runRanks(Cluster::of({2, 3}), [](Rank& rank) {
     constexpr int kTokens = 128;
     constexpr int kHidden = 2048;
-    Exchange exchange = rank.exchange(5);
+    HostExchange exchange = rank.exchange(5);
     const std::size_t staging = exchange.transport().stagingBytes;
     const auto totalOf = [&](std::uint64_t Statistics::*counter) {
       std::uint64_t total = 0;
@@ -177,7 +184,7 @@ TEST(Traffic, H09SendersWaitForASlowReceiver) {
     exchange::hooks().fabric = std::make_shared<ChaosFabric>(ChaosOptions{.queueDepth = 4, .receivePause = pause});
   };
   runRanks(cluster, [](Rank& rank) {
-    Exchange exchange = rank.exchange(4);
+    HostExchange exchange = rank.exchange(4);
     RoundTrip trip(exchange, Batch::routed({.tokens = {64, 64, 64, 64}, .hidden = 16384}, {0}),
                    {.expertStride = 256, .maxTokens = 64});
     const Dispatched got = trip.dispatch();

@@ -260,5 +260,53 @@ TEST(Kernels, NameTheArgumentThatIsWrong) {
   expectRefusal([&] { (void)dequantize({x, factors}, DType::kBF16); }, "values is bf16");
 }
 
+/// A tensor of the same type and shape whose rows, or else columns, lie apart.
+Tensor spaciousLike(const Tensor& tensor, bool columnMajor = false) {
+  Tensor result = Tensor::empty(tensor.dtype, tensor.rows + 2, tensor.cols + 3);
+  if (columnMajor) {
+    result.colStride = result.rows;
+    result.rowStride = 1;
+  }
+  result.rows = tensor.rows;
+  result.cols = tensor.cols;
+  return result;
+}
+
+TEST(CallersTensors, GetWhatWouldHaveBeenReturned) {
+  forManyTensors([](const Tensor& x, std::mt19937& random) {
+    const auto expectFilled = [](const Tensor& expected, const std::function<void(const Tensor&)>& fill) {
+      const Tensor out = spaciousLike(expected);
+      fill(out);
+      EXPECT_EQ(codesOf(out), codesOf(expected));
+    };
+    expectFilled(convert(x, DType::kFP16), [&](const Tensor& out) { convert(x, out); });
+    expectFilled(dotRows(x, x), [&](const Tensor& out) { dotRows(x, x, out); });
+
+    const Quantized fp8 = quantizeFp8(x);
+    const Tensor scales = spaciousLike(fp8.scales, random() % 2 == 0);
+    expectFilled(fp8.values, [&](const Tensor& out) { quantizeFp8(x, ScaleFormat::kFloat, out, scales); });
+    EXPECT_EQ(codesOf(scales), codesOf(fp8.scales));
+    expectFilled(dequantize(fp8, x.dtype), [&](const Tensor& out) { dequantize(fp8, out); });
+    const Quantized mxfp8 = quantizeMxfp8(x);
+    expectFilled(mxfp8.values, [&](const Tensor& out) { quantizeMxfp8(x, out, spaciousLike(mxfp8.scales)); });
+  });
+}
+
+TEST(CallersTensors, MayOverlapTheInputButNotThemselves) {
+  std::vector<float> memory{1, 2, 3, 4};
+  const Tensor wide = Tensor::view(memory.data(), DType::kFP32, 4, 1);
+  const Tensor narrow = Tensor::view(memory.data(), DType::kBF16, 4, 1);
+  convert(wide, narrow);
+  convert(narrow, wide);
+  EXPECT_EQ(memory, (std::vector<float>{1, 2, 3, 4}));
+
+  Tensor piled = wide;
+  piled.rowStride = 0;
+  EXPECT_THROW(dotRows(wide, wide, piled), Error);
+  EXPECT_THROW(quantizeFp8(wide, ScaleFormat::kFloat, Tensor::empty(DType::kFP8E4M3, 4, 1), piled), Error);
+  EXPECT_THROW(quantizeMxfp8(wide, Tensor::empty(DType::kFP8E4M3, 4, 1), wide), Error);
+  EXPECT_THROW(convert(wide, Tensor::empty(DType::kFP32, 4, 2)), Error);
+}
+
 }  // namespace
 }  // namespace crossdock

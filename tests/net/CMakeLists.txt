@@ -13,9 +13,9 @@ target_link_options(fake_libfabric PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/fake_libfabric.map LINKER:-Bsymbolic)
 
 crossdock_test(net_test LABEL net
-  SOURCES chaos_fabric_test.cpp link_contract_test.cpp nic_choice_test.cpp rdma_modes_test.cpp system_fabric_test.cpp
-          traffic.cpp
-  USES crossdock_chaos crossdock_fabric crossdock_test_support ${CMAKE_DL_LIBS})
+  SOURCES bulk_test.cpp chaos_fabric_test.cpp link_contract_test.cpp nic_choice_test.cpp rdma_modes_test.cpp
+          system_fabric_test.cpp traffic.cpp
+  USES crossdock_chaos crossdock_net crossdock_fabric crossdock_test_support ${CMAKE_DL_LIBS})
 target_compile_definitions(net_test PRIVATE CROSSDOCK_FAKE_LIBFABRIC="$<TARGET_FILE:fake_libfabric>")
 target_include_directories(net_test SYSTEM PRIVATE ${CROSSDOCK_LIBFABRIC_INCLUDE_DIR})
 add_dependencies(net_test fake_libfabric)

@@ -38,7 +38,12 @@ struct Entry : fi_info {
 constexpr int kPinned = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 
 /// Adds every device, in an order of its own, if the hints promise what the fabric needs.
-void offer(fi_info*& list, const fi_info& hints, const std::string& fabric, std::uint64_t mode, int mrMode) {
+void offer(fi_info*& list, std::uint32_t version, const fi_info& hints, const std::string& fabric, std::uint64_t mode,
+           int mrMode) {
+  if ((hints.caps & FI_HMEM) != 0) {
+    if (gpu().empty()) return;
+    mrMode |= FI_MR_HMEM;
+  }
   const bool efa = fabric.starts_with("efa");
   const char* provider = efa ? "efa" : "verbs;ofi_rxm";
   if (std::strcmp(hints.fabric_attr->prov_name, provider) != 0 || (hints.mode & mode) != mode ||
@@ -60,6 +65,7 @@ void offer(fi_info*& list, const fi_info& hints, const std::string& fabric, std:
     entry->domain.mr_mode = mrMode;
     entry->fabricName = fabric;
     entry->fabric.name = entry->fabricName.data();
+    entry->fabric.api_version = version;
     entry->fabric.prov_name = strdup(provider);
     entry->link.state = device == kDevices - 1 ? FI_LINK_DOWN : FI_LINK_UP;
     entry->device.link_attr = &entry->link;
@@ -97,11 +103,11 @@ int fi_getinfo(std::uint32_t version, const char*, const char*, std::uint64_t, c
   require(version <= fi_version(), "the API asked for is newer than the library");
   require(version >= FI_VERSION(1, 18) || version == fi_version(), "an API below 1.18 turns off EFA's RDMA");
   *list = nullptr;
-  if (hardware() == "verbs") offer(*list, *hints, "IB-1", 0, kPinned | FI_MR_LOCAL);
-  if (hardware().starts_with("efa")) offer(*list, *hints, "efa", 0, kPinned);
+  if (hardware() == "verbs") offer(*list, version, *hints, "IB-1", 0, kPinned | FI_MR_LOCAL);
+  if (hardware().starts_with("efa")) offer(*list, version, *hints, "efa", 0, kPinned);
   if (hardware().starts_with("efa-direct")) {
     const std::uint64_t receives = hardware() == "efa-direct-receives" ? FI_RX_CQ_DATA : 0;
-    offer(*list, *hints, "efa-direct", FI_CONTEXT2 | receives, kPinned | FI_MR_LOCAL);
+    offer(*list, version, *hints, "efa-direct", FI_CONTEXT2 | receives, kPinned | FI_MR_LOCAL);
   }
   return *list == nullptr ? -FI_ENODATA : 0;
 }

@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 #include <deque>
 #include <map>
 #include <random>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "net/fake_libfabric.hpp"
@@ -58,7 +60,11 @@ struct Transfer {
   fi_rma_iov destination;
   void* context;
   std::uint32_t immediate;
+  bool isRead = false;
+  std::size_t follows = 0;  ///< For a read: how many writes had ever left for the GPU when it was posted.
 };
+
+char* bytesAt(std::uint64_t address) { return std::bit_cast<char*>(address & ~kGpuBit); }
 
 struct World {
   std::map<std::uint64_t, Endpoint*> endpoints;
@@ -111,6 +117,18 @@ struct Domain : Object<Domain, fid_domain> {
   std::map<std::uint64_t, Registration*> registrations;
   int device = 0;
   int mrMode = 0;
+  std::uint64_t caps = 0;
+  std::uint32_t api = 0;
+  std::deque<std::pair<std::uint64_t, std::string>> unseen;  ///< Writes on their way to the GPU.
+  std::size_t seen = 0;
+
+  int enrol(std::uint64_t start, std::size_t bytes, std::uint64_t access, fid_mr** result);
+  void checkRemote(const fi_rma_iov& range, std::uint64_t access) const {
+    const auto found = registrations.find(range.key);
+    require(found != registrations.end() && (found->second->access & access) != 0 &&
+                found->second->covers(range.addr, range.len),
+            "a remote address or key is wrong");
+  }
 };
 
 struct Endpoint : Object<Endpoint, fid_ep> {
@@ -155,16 +173,28 @@ struct Endpoint : Object<Endpoint, fid_ep> {
       queue->push(done);
       return true;
     }
-    const bool needsReceive = (mode & FI_RX_CQ_DATA) != 0;
+    const bool needsReceive = (mode & FI_RX_CQ_DATA) != 0 && !transfer.isRead;
     if (transfer.to != name || (needsReceive && receives.empty()) || world.random() % 3 != 0) return false;
     require(std::count(addresses->names.begin(), addresses->names.end(), transfer.from->name) != 0,
             "the target does not know the writer");
-    const auto found = domain->registrations.find(transfer.destination.key);
-    require(found != domain->registrations.end() && (found->second->access & FI_REMOTE_WRITE) != 0 &&
-                found->second->covers(transfer.destination.addr, transfer.destination.len),
-            "a remote address or key is wrong");
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): that is what FI_MR_VIRT_ADDR means.
-    std::memcpy(reinterpret_cast<void*>(transfer.destination.addr), transfer.source.iov_base, transfer.source.iov_len);
+    domain->checkRemote(transfer.destination, transfer.isRead ? FI_REMOTE_READ : FI_REMOTE_WRITE);
+    char* local = bytesAt(reinterpret_cast<std::uint64_t>(transfer.source.iov_base));
+    if (transfer.isRead) {
+      for (; domain->seen < transfer.follows; ++domain->seen) {
+        const auto& [address, bytes] = domain->unseen.front();
+        bytes.copy(bytesAt(address), bytes.size());
+        domain->unseen.pop_front();
+      }
+      std::memcpy(local, bytesAt(transfer.destination.addr), transfer.source.iov_len);
+      done.flags = FI_RMA | FI_READ;
+      transfer.from->queue->push(done);
+      return true;
+    }
+    if ((transfer.destination.addr & kGpuBit) != 0 && gpu() != "ordered") {
+      domain->unseen.emplace_back(transfer.destination.addr, std::string(local, transfer.source.iov_len));
+    } else {
+      std::memcpy(bytesAt(transfer.destination.addr), local, transfer.source.iov_len);
+    }
 
     fi_cq_err_entry arrival{};
     arrival.flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
@@ -191,6 +221,7 @@ struct Endpoint : Object<Endpoint, fid_ep> {
   Queue* queue = nullptr;
   bool enabled = false;
   bool direct = false;
+  bool mayCallCuda = true;
   std::size_t sending = 0;
   std::set<void*> lent;
   std::deque<void*> receives;
@@ -213,8 +244,13 @@ Endpoint::Endpoint() {
     of(self).enabled = true;
     return of(self).queue != nullptr && of(self).addresses != nullptr ? 0 : -FI_EOPBADSTATE;
   };
-  functions.setopt = [](struct fid* self, int, int, const void*, std::size_t) {
-    require(hardware() != "efa-1.17" && hardware() != "verbs" && !of(self).enabled, "an option is unknown or late");
+  functions.setopt = [](struct fid* self, int, int option, const void* value, std::size_t) {
+    constexpr int kCudaApiPermitted = 10;
+    const bool known = hardware() == "verbs" ? option == kCudaApiPermitted : hardware() != "efa-1.17";
+    require(known && !of(self).enabled, "an option is unknown or late");
+    if (option != kCudaApiPermitted) return 0;
+    if (gpu() == "copied") return -FI_EOPNOTSUPP;
+    of(self).mayCallCuda = *static_cast<const bool*>(value);
     return 0;
   };
   functions.getopt = [](struct fid* self, int, int, void* value, std::size_t*) {
@@ -237,6 +273,9 @@ Endpoint::Endpoint() {
                 message->data >> 32 == 0,
             "a write asks for more than the device offers");
     require(endpoint.sending < kSendDepth, "the send queue was overrun");
+    const bool fromGpu = (reinterpret_cast<std::uint64_t>(source.iov_base) & kGpuBit) != 0;
+    require(!fromGpu || (!endpoint.mayCallCuda && (flags & (FI_INJECT | FI_INJECT_COMPLETE)) == 0),
+            "a write from a GPU might be copied by CUDA");
     endpoint.checkLocal(source.iov_base, source.iov_len, *message->desc, FI_WRITE);
     if (world.random() % 4 == 0) return -FI_EAGAIN;
     endpoint.borrow(message->context);
@@ -244,6 +283,21 @@ Endpoint::Endpoint() {
     ++world.writes.at(endpoint.domain->device);
     world.transfers.push_back({&endpoint, endpoint.addresses->names.at(message->addr), source, *message->rma_iov,
                                message->context, static_cast<std::uint32_t>(message->data)});
+    return 0;
+  };
+  writing.readmsg = [](fid_ep* self, const fi_msg_rma* message, std::uint64_t) -> ssize_t {
+    Endpoint& endpoint = of(self);
+    const iovec& sink = *message->msg_iov;
+    require((endpoint.caps & FI_READ) != 0 && (endpoint.caps & FI_REMOTE_READ) != 0 && gpu() != "ordered" &&
+                endpoint.addresses->names.at(message->addr) == endpoint.name && (message->rma_iov->addr & kGpuBit) != 0,
+            "a read is not allowed, or is no flush that the GPU needs");
+    require(endpoint.sending < kSendDepth, "the send queue was overrun");
+    endpoint.checkLocal(sink.iov_base, sink.iov_len, *message->desc, FI_READ);
+    if (world.random() % 4 == 0) return -FI_EAGAIN;
+    endpoint.borrow(message->context);
+    ++endpoint.sending;
+    world.transfers.push_back({&endpoint, endpoint.name, sink, *message->rma_iov, message->context, 0, true,
+                               endpoint.domain->seen + endpoint.domain->unseen.size()});
     return 0;
   };
   messaging.recv = [](fid_ep* self, void* buffer, std::size_t bytes, void* descriptor, fi_addr_t,
@@ -288,12 +342,33 @@ Queue::Queue() {
   functions.readerr = [](fid_cq* self, fi_cq_err_entry* entry, std::uint64_t) -> ssize_t {
     require(entry->err_data == nullptr && entry->err_data_size == 0, "an error entry was not zeroed");
     *entry = take(of(self));
+    // Since 1.20 the entry is longer.
+    if (of(self).endpoint->domain->api >= FI_VERSION(1, 20)) {
+      std::memset(reinterpret_cast<char*>(entry) + offsetof(fi_cq_err_entry, err_data_size) + 8, 0xFF, 8);
+    }
     return 1;
   };
   functions.strerror = [](fid_cq*, int number, const void*, char*, std::size_t) {
     return number == 15 ? "Unresponsive receiver" : "Unknown";
   };
   ops = &functions;
+}
+
+int Domain::enrol(std::uint64_t start, std::size_t bytes, std::uint64_t access, fid_mr** result) {
+  constexpr std::size_t kGiB = std::size_t{1} << 30;
+  std::size_t pinned = bytes;
+  for (const auto& entry : registrations) pinned += entry.second->bytes;
+  // The second stands for `ulimit -l`.
+  if (bytes > kGiB || pinned > 4 * kGiB) return -FI_ENOMEM;
+  auto* registration = new Registration;
+  registration->owner = &registration->use(*this).registrations;
+  registration->start = start;
+  registration->bytes = bytes;
+  registration->access = access;
+  registration->mem_desc = registration;
+  registration->key = world.random();
+  *result = registrations[registration->key] = registration;
+  return 0;
 }
 
 Domain::Domain() {
@@ -323,17 +398,32 @@ Domain::Domain() {
   };
   memoryFunctions.reg = [](struct fid* self, const void* start, std::size_t bytes, std::uint64_t access, std::uint64_t,
                            std::uint64_t, std::uint64_t, fid_mr** result, void*) {
-    // The second stands for `ulimit -l`.
-    if (bytes > std::size_t{1} << 30 || of(self).registrations.size() == 4) return -FI_ENOMEM;
-    auto* registration = new Registration;
-    registration->owner = &registration->use(of(self)).registrations;
-    registration->start = reinterpret_cast<std::uint64_t>(start);
-    registration->bytes = bytes;
-    registration->access = access;
-    registration->mem_desc = registration;
-    registration->key = world.random();
-    *result = of(self).registrations[registration->key] = registration;
-    return 0;
+    const auto address = reinterpret_cast<std::uint64_t>(start);
+    require((address & kGpuBit) == 0, "a GPU's memory was registered as the host's");
+    return of(self).enrol(address, bytes, access, result);
+  };
+  memoryFunctions.regattr = [](struct fid* self, const fi_mr_attr* attributes, std::uint64_t flags, fid_mr** result) {
+    struct Dmabuf {
+      int fd;
+      std::uint64_t offset;
+      std::size_t len;
+      std::uint64_t base;
+    };
+    Domain& domain = of(self);
+    require((domain.caps & FI_HMEM) != 0 && attributes->iface == FI_HMEM_CUDA && attributes->iov_count == 1,
+            "only one range of a GPU's memory is registered with attributes, and that takes FI_HMEM");
+    const char* hmemData = reinterpret_cast<const char*>(attributes) + offsetof(fi_mr_attr, device) + 8;
+    require(domain.api < FI_VERSION(1, 19) || std::count(hmemData, hmemData + 8, 0) == 8, "hmem_data is not null");
+    if (flags == 0) {
+      const iovec& range = *attributes->mr_iov;
+      if (gpu() == "no-module") return -FI_EFAULT;
+      return domain.enrol(reinterpret_cast<std::uint64_t>(range.iov_base), range.iov_len, attributes->access, result);
+    }
+    if (flags != std::uint64_t{1} << 40 || domain.api < FI_VERSION(1, 20)) return -FI_EBADFLAGS;
+    Dmabuf range{};
+    std::memcpy(&range, attributes->mr_iov, sizeof range);
+    require(range.fd >= 0 && range.offset % 4096 == 0, "a dmabuf's range is malformed");
+    return domain.enrol(range.base + range.offset, range.len, attributes->access, result);
   };
   ops = &functions;
   mr = &memoryFunctions;
@@ -346,6 +436,8 @@ struct Fabric : Object<Fabric, fid_fabric> {
       domain->use(of(self));
       domain->device = info->domain_attr->name[std::strlen("nic")] - '0';
       domain->mrMode = info->domain_attr->mr_mode;
+      domain->caps = info->caps;
+      domain->api = info->fabric_attr->api_version;
       require(domain->device != kDevices - 1, "a port that is down was opened");
       *result = domain;
       return 0;

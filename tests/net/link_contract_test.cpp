@@ -232,11 +232,21 @@ TEST_P(LinkContract, ClosingLosesNothingThatWasDelivered) {
 
 TEST_P(LinkContract, LinksOverlapAndLeaveNoDescriptorOrThreadBehind) {
   run(2, [](Rank& rank) {
-    auto old = acquainted(rank);
+    // One greeting needs only one rail, and libfabric 1.17 leaks a socket that it is still accepting when it closes.
+    const auto connected = [&] {
+      auto station = acquainted(rank);
+      AllToAll{.rounds = 40, .slots = 2, .slotBytes = 64}.run(rank, *station);
+      return station;
+    };
+    // An open link has a number of connections that depends on timing, so descriptors are counted with none open.
+    auto old = connected();
+    rank.sync();
+    old.reset();
     const int descriptors = countEntries("/proc/self/fd");
+    old = connected();
     const int threads = countEntries("/proc/self/task");
     for (int i = 0; i < 4; ++i) {
-      auto fresh = acquainted(rank);
+      auto fresh = connected();
       EXPECT_EQ(countEntries("/proc/self/task"), threads);
       AllToAll{.rounds = 1, .slots = 4, .slotBytes = 65536}.run(rank, *old);
       // Both ranks close with writes in flight.
@@ -244,6 +254,8 @@ TEST_P(LinkContract, LinksOverlapAndLeaveNoDescriptorOrThreadBehind) {
         static_cast<void>(old->link().post({1 - rank.rank(), 0, kMiB, kMiB, 0, 0}));
       old = std::move(fresh);
     }
+    rank.sync();
+    old.reset();
     EXPECT_LE(countEntries("/proc/self/fd"), descriptors);
   });
 }

@@ -42,7 +42,9 @@ in6_addr ipv6(const char* text) {
 /// host bridge of its own (80).
 PciTree switchedMachine() {
   const auto device = [](const std::string& bus) {
-    return R"(<object type="PCIDev" pci_busid="0000:)" + bus + R"(:00.0" pci_type="0200 [15b3:1021] [0000:0000] 00"/>)";
+    const bool gpu = bus == "02" || bus == "03" || bus == "12";
+    return R"(<object type="PCIDev" pci_busid="0000:)" + bus + R"(:00.0" pci_type=")" +
+           (gpu ? "0302 [10de:2330]" : "0200 [15b3:1021]") + R"( [0000:0000] 00"/>)";
   };
   const auto pciSwitch = [](const std::string& at, const std::string& buses, const std::string& devices) {
     return R"(<object type="Bridge" bridge_type="1-1" depth="1" bridge_pci="0000:[)" + buses +
@@ -73,11 +75,12 @@ TEST(NicChoice, H35EachGpuGetsOneNearNicAndTheRestStayUnused) {
                               {.name = "mlx5_0", .place = at("04")},
                               {.name = "mlx5_1", .place = at("05"), .flaw = "its port is down"},
                               {.name = "mlx5_2", .place = at("06")}};
-  const std::vector<Place> gpus{at("02"), at("03")};
-  EXPECT_THAT(chosen(nics, {}, {gpus, 0}), ElementsAre("mlx5_0"));
-  EXPECT_EQ(chooseNics(nics, {}, {gpus, 1}).report,
+  const Anchors second = tree.anchorsOfGpu("0000:03:00.0").value();
+  EXPECT_THAT(chosen(nics, {}, tree.anchorsOfGpu("0000:02:00.0").value()), ElementsAre("mlx5_0"));
+  EXPECT_EQ(chooseNics(nics, {}, second).report,
             "management: farther away; mlx5_0: left to other ranks; mlx5_1: its port is down; mlx5_2: used");
-  EXPECT_THAT(chosen(nics, {.nics = {"management"}}, {gpus, 1}), ElementsAre("management"));
+  EXPECT_THAT(chosen(nics, {.nics = {"management"}}, second), ElementsAre("management"));
+  EXPECT_FALSE(tree.anchorsOfGpu("0000:77:00.0") || tree.anchorsOfGpu(""));
 }
 
 TEST(NicChoice, H34TheGpusBusAddressDecidesAndNotTheOrderOfRanks) {
@@ -89,6 +92,7 @@ TEST(NicChoice, H34TheGpusBusAddressDecidesAndNotTheOrderOfRanks) {
   EXPECT_THAT(chosen(nics, {}, {{nearB, nearA}, 0}), ElementsAre("b"));
   EXPECT_THAT(chosen(nics, {}, {{nearB, nearA}, 1}), ElementsAre("a"));
   EXPECT_THAT(chosen(nics, {}, {{nearB, nearB}, 1}), ElementsAre("b"));
+  EXPECT_THAT(chosen(nics, {}, tree.anchorsOfGpu("0000:12:00.0").value()), ElementsAre("b"));
 }
 
 TEST(PciTree, PlacesADeviceOfThisMachine) {

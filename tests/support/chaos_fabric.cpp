@@ -8,10 +8,12 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <random>
@@ -34,29 +36,41 @@ namespace {
 using base::Descriptor;
 
 constexpr std::size_t kMaxFragmentBytes = std::size_t{48} << 10;
+constexpr std::size_t kMaxWriteBytes = std::size_t{64} << 20;
 constexpr int kSocketType = SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 /// Heads each fragment of a write on its way.
 struct Fragment {
   std::uint64_t write;  ///< Unique among all ranks.
   std::uint64_t writeBytes;
-  std::uint64_t offset;  ///< In the receiver's region.
+  net::Area area;  ///< The receiver's.
+  std::uint64_t offset;
   std::uint32_t bytes;
   std::uint32_t immediate;
 };
 
+struct Keys {
+  net::Area area;
+  std::uint64_t areaBytes;
+  std::uint64_t offset;
+};
+
+std::uint64_t addressOf(const std::byte* bytes) { return reinterpret_cast<std::uintptr_t>(bytes); }
+
 class ChaosLink final : public net::Link {
  public:
-  ChaosLink(std::shared_ptr<ChaosFabric::Shared> shared, int rank, std::string provider, std::span<std::byte> region,
-            std::size_t maxWrites)
+  ChaosLink(std::shared_ptr<ChaosFabric::Shared> shared, const net::LinkRequest& request, std::string provider,
+            std::span<std::byte> region, std::size_t maxWrites)
       : shared_(std::move(shared)),
         options_(shared_->options),
-        rank_(rank),
+        rank_(request.rank),
+        reachesGpu_(request.gpu >= 0 && options_.dma),
+        needsFlush_(request.gpuNeedsFlush),
         provider_(std::move(provider)),
-        region_(region),
+        areas_{{net::kRegion, {addressOf(region.data()), region.size()}}},
         maxWrites_(maxWrites),
-        random_(options_.seed * 1'000'003 + rank),
-        nextWrite_(static_cast<std::uint64_t>(rank) << 40),
+        random_(options_.seed * 1'000'003 + rank_),
+        nextWrite_(static_cast<std::uint64_t>(rank_) << 40),
         dropsSeen_(drops().size()) {
     // Binding to no name makes the kernel pick an abstract one.
     const sockaddr_un unnamed{AF_UNIX, {}};
@@ -71,7 +85,10 @@ class ChaosLink final : public net::Link {
     sockaddr_un name{};
     socklen_t size = sizeof name;
     getsockname(listener_.get(), reinterpret_cast<sockaddr*>(&name), &size);
-    return base::Encoder().put<std::uint64_t>(region_.size()).putText({reinterpret_cast<char*>(&name), size}).text();
+    return base::Encoder()
+        .put<std::uint64_t>(areaAt(net::kRegion).bytes)
+        .putText({reinterpret_cast<char*>(&name), size})
+        .text();
   }
 
   void connect(std::span<const std::string> addresses) override {
@@ -88,20 +105,16 @@ class ChaosLink final : public net::Link {
     require(write.peer >= 0 && write.peer < std::ssize(peers_) && !peers_[write.peer].name.empty(),
             "wrote to a rank that it is not connected to");
     Peer& peer = peers_[write.peer];
-    const auto fits = [&](std::size_t offset, std::size_t size) {
-      return offset < size && write.bytes <= size - offset;
-    };
-    require(write.bytes != 0 && fits(write.localOffset, region_.size()) && fits(write.remoteOffset, peer.regionBytes),
+    const net::Buffer& source = areaAt(write.area);
+    const Keys target = write.area == net::kRegion ? Keys{net::kRegion, peer.regionBytes, 0} : peer.window;
+    require(write.bytes != 0 && net::fitsIn(source.bytes, write.localOffset, write.bytes) &&
+                net::fitsIn(target.areaBytes - target.offset, write.remoteOffset, write.bytes),
             "wrote outside a region");
     require(outgoing_.size() < maxWrites_, "has more than maxWrites writes in flight");
-    if (peer.inFlight >= options_.queueDepth) return false;
-    if (upTo(99) < static_cast<std::size_t>(options_.refusalPercent)) {
-      refusedOnAWhim_ = true;
-      return false;
-    }
+    if (peer.inFlight >= options_.queueDepth || refusesOnAWhim()) return false;
     ++peer.inFlight;
-    const auto source = region_.subspan(write.localOffset, write.bytes);
-    outgoing_.push_back({write, cut(write), {source.begin(), source.end()}, later()});
+    const std::size_t start = target.offset + write.remoteOffset;
+    outgoing_.push_back({write, start, cut(write, target.area, start), sourceOf(write), later()});
     return true;
   }
 
@@ -117,6 +130,8 @@ class ChaosLink final : public net::Link {
       if (due) events.arrived.push_back(entry.second.immediate);
       return due;
     });
+
+    std::erase_if(flushes_, [&](const Flush& flush) { return flush.due <= polls_ && finish(flush, events); });
 
     for (Peer& peer : peers_) peer.full = false;
     std::shuffle(outgoing_.begin(), outgoing_.end(), random_);
@@ -137,10 +152,42 @@ class ChaosLink final : public net::Link {
       const Peer& peer = peers_[outgoing.write.peer];
       return outgoing.fragments.empty() || (peer.dead ? options_.reportsDeaths : !peer.full);
     };
-    const bool busy = refusedOnAWhim_ || std::any_of(incoming_.begin(), incoming_.end(), landed) ||
+    const bool busy = refusedOnAWhim_ || !flushes_.empty() || std::any_of(incoming_.begin(), incoming_.end(), landed) ||
                       std::any_of(outgoing_.begin(), outgoing_.end(), movable);
     sleepOn_ = busy ? alwaysReadable_.get() : epoll_.get();
     return {&sleepOn_, 1};
+  }
+
+  [[nodiscard]] net::AreaTraits areaTraits() const override { return {reachesGpu_, 1, kMaxWriteBytes}; }
+
+  net::Area enrol(const net::Buffer& buffer) override {
+    require(buffer.gpu < 0 || reachesGpu_, "registered a GPU's memory, which this link does not reach");
+    if (buffer.gpu >= 0 && !(buffer.dmabuf >= 0 ? options_.takesDmabuf : options_.takesPeerMemory)) {
+      throw Error(ErrorCode::kSystem, "the chaos fabric cannot register a GPU's memory in that way");
+    }
+    areas_[++lastArea_] = {buffer.address, buffer.bytes, buffer.gpu};
+    return lastArea_;
+  }
+
+  void withdraw(net::Area area) override { require(areas_.erase(area) == 1, "withdrew an area twice"); }
+
+  [[nodiscard]] std::string keysOf(net::Area area, std::size_t offset) const override {
+    return base::Encoder().put(Keys{area, areaAt(area).bytes, offset}).text();
+  }
+
+  void aim(int peer, std::string_view keys, std::size_t bytes) override {
+    const auto window = base::Decoder(keys).get<Keys>();
+    if (keys.size() != sizeof window || !net::fitsIn(window.areaBytes, window.offset, bytes)) {
+      throw Error(ErrorCode::kProtocol, "its keys do not cover its window");
+    }
+    peers_.at(peer).window = {window.area, window.offset + bytes, window.offset};
+  }
+
+  bool flush(int nic, net::Area area, std::size_t offset, std::uint32_t tag) override {
+    require(nic == 0 && needsFlush_ && areaAt(area).gpu >= 0 && offset < areaAt(area).bytes, "flushed for no reason");
+    if (refusesOnAWhim()) return false;
+    flushes_.push_back({tag, seen_ + unseen_.size(), later()});
+    return true;
   }
 
   [[nodiscard]] Transport describe() const override { return {.provider = provider_, .library = "chaos fabric"}; }
@@ -149,6 +196,7 @@ class ChaosLink final : public net::Link {
   struct Peer {
     std::string name;
     std::size_t regionBytes = 0;
+    Keys window{};
     Descriptor socket;
     int inFlight = 0;
     bool dropped = false;
@@ -157,6 +205,7 @@ class ChaosLink final : public net::Link {
   };
   struct Outgoing {
     net::Write write;
+    std::size_t start;  ///< In the receiver's area.
     std::vector<Fragment> fragments;
     std::vector<std::byte> original;
     std::uint64_t due;
@@ -164,6 +213,17 @@ class ChaosLink final : public net::Link {
   struct Incoming {
     std::size_t missing;
     std::uint32_t immediate;
+    std::uint64_t due;
+  };
+
+  /// Bytes on their way from the NIC to the GPU.
+  struct Unseen {
+    Fragment fragment;
+    std::vector<std::byte> bytes;
+  };
+  struct Flush {
+    std::uint32_t tag;
+    std::size_t covers;  ///< How many fragments had ever left for the GPU when it was posted.
     std::uint64_t due;
   };
 
@@ -177,6 +237,42 @@ class ChaosLink final : public net::Link {
   /// Half of everything is prompt, so that it overtakes the rest.
   std::uint64_t later() { return polls_ + upTo(1) * upTo(options_.maxDelayPolls); }
 
+  bool refusesOnAWhim() {
+    const bool refuses = upTo(99) < static_cast<std::size_t>(options_.refusalPercent);
+    refusedOnAWhim_ = refusedOnAWhim_ || refuses;
+    return refuses;
+  }
+
+  [[nodiscard]] const net::Buffer& areaAt(net::Area area) const {
+    require(areas_.contains(area), "has withdrawn an area that is still in use");
+    return areas_.at(area);
+  }
+
+  void copy(const net::Buffer& area, std::uint64_t to, std::uint64_t from, std::size_t bytes) const {
+    if (area.gpu >= 0) return options_.dma(to, from, bytes);
+    std::memcpy(std::bit_cast<void*>(to), std::bit_cast<const void*>(from), bytes);
+  }
+
+  [[nodiscard]] std::vector<std::byte> sourceOf(const net::Write& write) const {
+    const net::Buffer& area = areaAt(write.area);
+    std::vector<std::byte> bytes(write.bytes);
+    copy(area, addressOf(bytes.data()), area.address + write.localOffset, write.bytes);
+    return bytes;
+  }
+
+  void land(const Fragment& fragment, const std::byte* bytes) const {
+    const net::Buffer& area = areaAt(fragment.area);
+    require(net::fitsIn(area.bytes, fragment.offset, fragment.bytes), "was written outside an area");
+    copy(area, area.address + fragment.offset, addressOf(bytes), fragment.bytes);
+  }
+
+  bool finish(const Flush& flush, net::LinkEvents& events) {
+    for (; seen_ < flush.covers; ++seen_, unseen_.pop_front())
+      land(unseen_.front().fragment, unseen_.front().bytes.data());
+    events.sent.push_back(flush.tag);
+    return true;
+  }
+
   [[nodiscard]] std::vector<int> drops() const {
     const std::lock_guard lock(shared_->mutex);
     return shared_->drops;
@@ -187,13 +283,13 @@ class ChaosLink final : public net::Link {
     epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, socket.get(), &event);
   }
 
-  std::vector<Fragment> cut(const net::Write& write) {
+  std::vector<Fragment> cut(const net::Write& write, net::Area area, std::size_t start) {
     std::vector<Fragment> fragments;
     const std::uint64_t id = nextWrite_++;
     for (std::size_t done = 0; done < write.bytes; done += fragments.back().bytes) {
       const auto bytes =
           static_cast<std::uint32_t>(std::min({1 + upTo(2 * write.bytes), write.bytes - done, kMaxFragmentBytes}));
-      fragments.push_back({id, write.bytes, write.remoteOffset + done, bytes, write.immediate});
+      fragments.push_back({id, write.bytes, area, start + done, bytes, write.immediate});
     }
     std::shuffle(fragments.begin(), fragments.end(), random_);
     return fragments;
@@ -204,14 +300,14 @@ class ChaosLink final : public net::Link {
     const net::Write& write = outgoing.write;
     Peer& peer = peers_[write.peer];
     if (outgoing.fragments.empty()) {
-      require(std::memcmp(&region_[write.localOffset], outgoing.original.data(), write.bytes) == 0,
+      require(std::memcmp(sourceOf(write).data(), outgoing.original.data(), write.bytes) == 0,
               "changed the source of a write before its tag was reported");
       events.sent.push_back(write.tag);
       return true;
     }
     do {
       const Fragment& fragment = outgoing.fragments.back();
-      if (!send(peer, fragment, &region_[write.localOffset + (fragment.offset - write.remoteOffset)])) break;
+      if (!send(peer, fragment, &outgoing.original[fragment.offset - outgoing.start])) break;
       outgoing.fragments.pop_back();
     } while (!outgoing.fragments.empty() && upTo(3) != 0);
     if (outgoing.fragments.empty()) outgoing.due = later();
@@ -260,7 +356,12 @@ class ChaosLink final : public net::Link {
     if (size <= 0) return false;
     base::Decoder decoder(base::Bytes(buffer_).first(size));
     const auto fragment = decoder.get<Fragment>();
-    std::memcpy(&region_[fragment.offset], decoder.take(fragment.bytes).data(), fragment.bytes);
+    const base::Bytes bytes = decoder.take(fragment.bytes);
+    if (needsFlush_ && areaAt(fragment.area).gpu >= 0) {
+      unseen_.push_back({fragment, {bytes.begin(), bytes.end()}});
+    } else {
+      land(fragment, bytes.data());
+    }
     Incoming& write =
         incoming_.try_emplace(fragment.write, Incoming{fragment.writeBytes, fragment.immediate, 0}).first->second;
     require(incoming_.size() <= maxWrites_, "has more than maxWrites writes in flight toward it");
@@ -275,8 +376,10 @@ class ChaosLink final : public net::Link {
   std::shared_ptr<ChaosFabric::Shared> shared_;
   const ChaosOptions& options_;
   int rank_;
+  bool reachesGpu_;
+  bool needsFlush_;
   std::string provider_;
-  std::span<std::byte> region_;
+  std::map<net::Area, net::Buffer> areas_;
   std::size_t maxWrites_;
   std::mt19937_64 random_;
   std::uint64_t nextWrite_;
@@ -289,6 +392,10 @@ class ChaosLink final : public net::Link {
   std::vector<Peer> peers_;
   std::vector<Outgoing> outgoing_;
   std::map<std::uint64_t, Incoming> incoming_;
+  net::Area lastArea_ = net::kRegion;
+  std::deque<Unseen> unseen_;
+  std::size_t seen_ = 0;
+  std::vector<Flush> flushes_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(sizeof(Fragment) + kMaxFragmentBytes);
   std::uint64_t polls_ = 0;
   base::Clock::time_point pausedUntil_;
@@ -316,7 +423,7 @@ std::unique_ptr<net::Link> ChaosFabric::open(const net::LinkRequest& request, co
                                              std::span<std::byte> region, std::size_t maxWrites) {
   net::LinkRequest exactly = request;
   exactly.provider = provider;
-  return std::make_unique<ChaosLink>(shared_, request.rank, providers(exactly).front(), region, maxWrites);
+  return std::make_unique<ChaosLink>(shared_, request, providers(exactly).front(), region, maxWrites);
 }
 
 void ChaosFabric::dropWritesTo(int peer) {

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -19,10 +20,15 @@ struct ChaosOptions {
   bool reportsDeaths = true;                    ///< If not, writes to a dead peer just never complete.
   std::vector<std::string> providers{"chaos"};  ///< What this rank offers, best first.
   std::chrono::microseconds receivePause{0};    ///< Slows this rank: it takes in at most one write per pause.
+  /// If set, the NIC reaches GPUs' memory, by this copy from any address to any other.
+  std::function<void(std::uint64_t to, std::uint64_t from, std::size_t bytes)> dma{};
+  bool takesDmabuf = true;
+  bool takesPeerMemory = true;
 };
 
 /// The worst that a reliable, unordered fabric may do, between processes of one machine, over abstract Unix sockets.
 /// It reorders and delays writes, the bytes within a write, immediates and tags, and moves nothing unless polled.
+/// A GPU that needs a flush sees nothing that was written to it until that flush completes.
 /// It aborts the process if its user breaks Link's contract: by writing outside a region, having more than
 /// `maxWrites` in flight, or changing a write's source before its tag is reported.
 class ChaosFabric final : public net::Fabric {

@@ -72,7 +72,8 @@ ExchangeOptions Rank::options(int experts) const {
           .threads = 1,
           .node = "node" + std::to_string(cluster_.nodeOfRank[rank_]),
           .iface = cluster_.iface,
-          .log = [](const std::string&) {}};
+          .log = [](const std::string&) {},
+          .device = testsRunOnGpus ? Device::cuda(rank_ % std::max(cuda::deviceCount(), 1)) : Device::cpu()};
 }
 
 std::vector<std::string> Rank::gather(std::string_view mine, const std::vector<int>& members) {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "crossdock/exchange.hpp"
+#include "support/host_exchange.hpp"
 
 namespace crossdock::test {
 
@@ -52,8 +52,9 @@ class Rank {
   /// `members` includes this rank; their places in it are their ranks in the group.
   [[nodiscard]] Group group(const std::vector<int>& members);
   /// This rank's node and interface, one thread, no log, and a timeout that a loaded machine does not reach.
+  /// If the tests run on GPUs, ranks take the visible ones in turn.
   [[nodiscard]] ExchangeOptions options(int experts) const;
-  [[nodiscard]] Exchange exchange(int experts) { return {group(), options(experts)}; }
+  [[nodiscard]] HostExchange exchange(int experts) { return {group(), options(experts)}; }
 
   /// Collective among `members`. Throws if one of them has ended.
   std::vector<std::string> gather(std::string_view mine, const std::vector<int>& members);

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "support/host_exchange.hpp"
 #include "support/values.hpp"
 
 namespace crossdock::test {
@@ -190,22 +191,43 @@ std::string Reference::differenceOf(int rank, const Route& route) const {
       {"placement", tableDifference(route.placement().expertsOf(rank), mine.experts)},
       {"tokens", numberDifference(route.tokens(), ids_[rank].rows)},
       {"topk", numberDifference(route.topk(), topk())},
-      {"rows", numberDifference(route.rows(), mine.rows())},
-      {"counts", tableDifference(route.counts(), mine.counts)},
-      {"expertStarts", tableDifference(route.expertStarts(), mine.expertStarts)},
-      {"receivedTokens", numberDifference(route.receivedTokens(), std::ssize(mine.sourceTokens))},
-      {"sourceStarts", tableDifference(route.sourceStarts(), mine.sourceStarts)},
-      {"sourceTokens", tableDifference(route.sourceTokens(), mine.sourceTokens)},
-      {"localExperts", tableDifference(route.localExperts(), mine.localExperts)},
-      {"slotRows", tableDifference(route.slotRows(), mine.slotRows)}};
+      {"rows", numberDifference(route.rows(), mine.rows())}};
+  const auto compare = [&]<typename T>(const char* name, RouteTable which, std::vector<T> wanted, bool padded) {
+    const std::vector<T> table = tableOf<T>(route, which);
+    if (padded) wanted.resize(std::max(wanted.size(), table.size()), -1);
+    differences.emplace_back(std::string("the table of ") + name, tableDifference<T>(table, wanted));
+  };
+  std::vector<std::int32_t> countsFrom;
+  for (const auto& counts : mine.countsFrom) countsFrom.insert(countsFrom.end(), counts.begin(), counts.end());
+  compare("counts", RouteTable::kCounts, mine.counts, false);
+  compare("expertStarts", RouteTable::kExpertStarts, mine.expertStarts, false);
+  compare("countsFrom", RouteTable::kCountsFrom, countsFrom, false);
+  compare("sourceStarts", RouteTable::kSourceStarts, mine.sourceStarts, false);
+  compare("sourceTokens", RouteTable::kSourceTokens, mine.sourceTokens, true);
+  compare("localExperts", RouteTable::kLocalExperts, mine.localExperts, true);
+  compare("slotRows", RouteTable::kSlotRows, mine.slotRows, true);
+
+  const bool onGpu = route.table(RouteTable::kSourceStarts).device.isCuda();
+  const bool fixed = spec_.expertStride || (!spec_.capacities.empty() && spec_.capacities[rank]);
+  if (onGpu && fixed) return firstOf(differences);
+  differences.insert(differences.end(),
+                     {{"counts", tableDifference(route.counts(), mine.counts)},
+                      {"expertStarts", tableDifference(route.expertStarts(), mine.expertStarts)},
+                      {"receivedTokens", numberDifference(route.receivedTokens(), std::ssize(mine.sourceTokens))},
+                      {"sourceStarts", tableDifference(route.sourceStarts(), mine.sourceStarts)}});
   for (int source = 0; source < ranks(); ++source) {
     differences.emplace_back("countsFrom", tableDifference(route.countsFrom(source), mine.countsFrom[source]));
   }
+  if (onGpu) return firstOf(differences);
+  differences.insert(differences.end(), {{"sourceTokens", tableDifference(route.sourceTokens(), mine.sourceTokens)},
+                                         {"localExperts", tableDifference(route.localExperts(), mine.localExperts)},
+                                         {"slotRows", tableDifference(route.slotRows(), mine.slotRows)}});
   return firstOf(differences);
 }
 
 std::string Reference::differenceOf(int rank, const Dispatched& got, const PerRank& x, const PerRank& scales,
                                     const PerRank& weights) const {
+  reread(got);  // So that a late check sees what the GPU holds by then.
   std::optional<Tensor> wantedScales;
   std::optional<Tensor> wantedWeights;
   std::optional<Tensor> wantedIds;

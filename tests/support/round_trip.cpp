@@ -9,7 +9,7 @@
 namespace crossdock::test {
 namespace {
 
-RouteSpec specOf(const Exchange& exchange, const DispatchOptions& options) {
+RouteSpec specOf(const HostExchange& exchange, const DispatchOptions& options) {
   const Placement placement = options.placement.value_or(exchange.placement());
   std::vector<int> owners(placement.experts());
   for (int expert = 0; expert < placement.experts(); ++expert) owners[expert] = placement.rankOf(expert);
@@ -63,7 +63,7 @@ Batch Batch::random(const Shape& shape, std::uint64_t seed) {
   return batch;
 }
 
-RoundTrip::RoundTrip(Exchange& exchange, Batch batch, DispatchOptions options)
+RoundTrip::RoundTrip(HostExchange& exchange, Batch batch, DispatchOptions options)
     : exchange_(exchange),
       rank_(exchange.rank()),
       batch_(std::move(batch)),
@@ -101,7 +101,7 @@ Dispatched RoundTrip::dispatch() {
   return got;
 }
 
-Pending<Dispatched> RoundTrip::dispatchAsync() { return exchange_.dispatchAsync(x(), ids(), options_); }
+HostPending<Dispatched> RoundTrip::dispatchAsync() { return exchange_.dispatchAsync(x(), ids(), options_); }
 
 void RoundTrip::check(const Dispatched& got) const {
   EXPECT_EQ(reference_.differenceOf(rank_, got, batch_.x, {}, batch_.weights), "");
@@ -133,7 +133,7 @@ void RoundTrip::check(const Combined& got, const Reduction& reduction) const {
   EXPECT_TRUE(options_.masked || got.maskedRanks.empty());
 }
 
-void expectUsable(Exchange& exchange, std::uint64_t seed) {
+void expectUsable(HostExchange& exchange, std::uint64_t seed) {
   const Shape shape{
       .tokens = std::vector(exchange.size(), 5), .hidden = 40, .experts = exchange.placement().experts(), .topk = 3};
   RoundTrip(exchange, Batch::random(shape, seed)).run();

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "crossdock/exchange.hpp"
+#include "support/host_exchange.hpp"
 #include "support/reference.hpp"
 
 namespace crossdock::test {
@@ -36,13 +36,13 @@ struct Batch {
 class RoundTrip {
  public:
   /// Takes the ranks, nodes and placement that `exchange` has now. `options.capacity` is taken to hold for all ranks.
-  RoundTrip(Exchange& exchange, Batch batch, DispatchOptions options = {});
+  RoundTrip(HostExchange& exchange, Batch batch, DispatchOptions options = {});
 
   /// All three steps.
   Tensor run(const Reduction& reduction = Reduction::exact());
 
   Dispatched dispatch();
-  [[nodiscard]] Pending<Dispatched> dispatchAsync();
+  [[nodiscard]] HostPending<Dispatched> dispatchAsync();
   void check(const Dispatched& got) const;
   /// What this rank's experts return, in ordinary memory. In the rank layout it is weighted and summed already.
   [[nodiscard]] const Tensor& expertRows() const { return expertRows_[rank_]; }
@@ -63,7 +63,7 @@ class RoundTrip {
  private:
   [[nodiscard]] Tensor runExperts(int rank) const;
 
-  Exchange& exchange_;
+  HostExchange& exchange_;
   int rank_;
   Batch batch_;
   DispatchOptions options_;
@@ -72,6 +72,6 @@ class RoundTrip {
 };
 
 /// One small checked round trip in each layout, with random tokens.
-void expectUsable(Exchange& exchange, std::uint64_t seed = 1);
+void expectUsable(HostExchange& exchange, std::uint64_t seed = 1);
 
 }  // namespace crossdock::test

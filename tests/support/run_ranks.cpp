@@ -71,7 +71,8 @@ void runAsThreads(const Cluster& cluster, Board& board, const Body& body) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   // The user's settings must not steer a test, least of all off loopback.
   for (const VariableInfo& info : variables()) {
-    if (info.variable != Variable::kLibfabric) unsetenv(std::string(info.name).c_str());
+    const bool namesALibrary = info.variable == Variable::kLibfabric || info.variable == Variable::kCudaDriver;
+    if (!namesALibrary) unsetenv(std::string(info.name).c_str());
   }
   const FailureForwarder forwarder(board, process);
   if (cluster.asThreads) {

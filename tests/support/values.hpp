@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "crossdock/cuda.hpp"
+#include "crossdock/route.hpp"
 #include "crossdock/tensor.hpp"
 
 namespace crossdock::test {
@@ -58,6 +60,13 @@ void fill(const Tensor& tensor, float value);
 void copyRow(const Tensor& from, std::int64_t fromRow, const Tensor& to, std::int64_t toRow);
 void copyRows(const Tensor& from, const Tensor& to);
 [[nodiscard]] std::string bytesOf(const Tensor& tensor);
+
+/// A route's table, from whichever device it lies on.
+template <typename T>
+[[nodiscard]] std::vector<T> tableOf(const Route& route, RouteTable which) {
+  const Tensor table = cuda::copyTo(Device::cpu(), route.table(which));
+  return {table.row<T>(0), table.row<T>(0) + table.rows * table.cols};
+}
 
 /// The first difference in type, shape or bits, in words; empty if there is none. `ignored` is empty or per row.
 [[nodiscard]] std::string difference(const Tensor& actual, const Tensor& expected,

@@ -74,19 +74,13 @@ TEST(Channel, KeepsOrderThroughSharedMemory) {
 }
 
 /// Holds writes back, so that the test can land and complete them in any order.
-class HeldLink final : public net::Link {
+class HeldLink final : public net::Writer {
  public:
-  [[nodiscard]] std::string address() const override { return ""; }
-  void connect(std::span<const std::string> /*addresses*/) override {}
   bool post(const net::Write& write) override {
     if (unread.size() >= 3) return false;
     unread.push_back(write);
     return true;
   }
-  void poll(net::LinkEvents& /*events*/) override {}
-  std::span<const int> prepareToSleep() override { return {}; }
-  bool delivered() override { return unread.empty(); }
-  [[nodiscard]] Transport describe() const override { return {}; }
 
   std::vector<net::Write> unread;
   std::vector<net::Write> uncompleted;

@@ -25,6 +25,8 @@ TEST(Environment, ReadsValuesAsPeopleTypeThem) {
   for (const char* value : {"2.5", "2.5s", "25e-1"})
     EXPECT_EQ(readWith(readSeconds, Variable::kTimeout, value), 2.5) << value;
   EXPECT_EQ(readWith(readCount, Variable::kThreads, " 4 "), 4);
+  EXPECT_EQ(readWith(readFlag, Variable::kCopyRows, "True"), true);
+  EXPECT_EQ(readWith(readFlag, Variable::kCopyRows, "0"), false);
   EXPECT_EQ(readWith(readText, Variable::kNode, "  "), std::nullopt);
 }
 
@@ -42,6 +44,7 @@ TEST(Environment, NamesTheVariableAndTheValueThatItRefuses) {
   };
   expectRefused(readBytes, Variable::kHeapLimit, {"0", "-1", "1.5G", "8X", "G", "99999999999T"});
   expectRefused(readSeconds, Variable::kTimeout, {"0", "-3", "nan", "inf", "5m", "2,5"});
+  expectRefused(readFlag, Variable::kCopyRows, {"2", "maybe"});
   expectRefused(readCount, Variable::kThreads, {"0", "two", "1.5", "99999999999"});
 }
 

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "exchange/cargo.hpp"
+#include "exchange/gpu/program.hpp"
+#include "exchange/gpu/route.hpp"
+
+namespace crossdock::exchange {
+
+/// Where the tables of a cuda::Target lie in the memory that it is given. Whoever writes it works that out anew, from
+/// the sizes alone.
+struct TargetPlanes {
+  /// An output, and for a dispatch that plans, its records.
+  [[nodiscard]] static TargetPlanes ofOutput(const CargoSizes& sizes, const RouteState& route, std::int64_t rows);
+  [[nodiscard]] static TargetPlanes ofRecords(const RouteState& route, std::int64_t records);
+  [[nodiscard]] static TargetPlanes ofParcel(const CargoSizes& sizes, const RouteState& route, std::int64_t tokens);
+
+  /// Points those tables of `target` that are among these planes into `memory`.
+  void aim(cuda::Target& target, Global<std::byte> memory) const;
+
+  using Offset = std::optional<std::int64_t>;
+  Offset rows{}, scales{}, weights{}, ids{}, tokens{}, localExperts{}, slotRows{}, numbered{};
+  std::size_t bytes = 0;
+};
+
+/// A dispatch, which plans a route or follows one.
+class DeliveryProgram final : public Program {
+ public:
+  DeliveryProgram(Recorder& recorder, const Tensor& x, const Tensor& expertIds, const DispatchOptions& options);
+  DeliveryProgram(Recorder& recorder, const Tensor& x, const Route& route, const Cargo& cargo);
+
+  [[nodiscard]] Needs needs() const override;
+  void enqueue(Recorder& recorder) override;
+  [[nodiscard]] Outcome claim(cuda::Stream stream) override;
+  [[nodiscard]] std::unique_ptr<Operation> run(Station& station) override;
+  void callOff() override;
+
+ private:
+  friend class GpuDelivery;
+
+  /// This rank's output, once it has one.
+  struct Output {
+    plan::Load size;
+    gpu::Place rows;
+    gpu::Place records;
+    cuda::Target target;
+    Global<std::byte> counts;  ///< Laid out as in CountPlanes.
+  };
+  /// An owner's small tables, which the proxy works out and the stream copies behind the records.
+  struct CountPlanes {
+    std::int64_t counts = 0;
+    std::int64_t expertStarts = 0;
+    std::int64_t countsFrom = 0;
+    std::int64_t sourceStarts = 0;
+    std::size_t bytes = 0;
+  };
+
+  void takeOn(Recorder& recorder, const Tensor& x, const Cargo& cargo);
+  void plan(Recorder& recorder, const Tensor& expertIds);
+  void layOutOrders(Recorder& recorder);
+  void leaseOutput(Recorder& recorder, const plan::Load& size);
+  [[nodiscard]] std::size_t recordsBytes(std::int64_t records) const;
+  void setOutput(const plan::Load& size, std::shared_ptr<gpu::Lease> rows, std::shared_ptr<gpu::Lease> records);
+  [[nodiscard]] Route makeRoute();
+
+  /// Bytes that are to be filled, or copied from the orders, once all rows are written.
+  void patch(Global<std::byte> to, std::int64_t bytes, int value, Global<std::byte> from = {});
+  void blankRecords(plan::RowRange records);
+  /// Leaves the rows and scales themselves alone unless `whole`.
+  void blankRows(plan::RowRange rows, bool whole);
+
+  [[nodiscard]] bool plans() const { return sizes_.ids != 0; }
+
+  const Device device_;
+  Signature signature_;
+  std::shared_ptr<RouteState> route_;
+  CargoSizes sizes_;
+  cuda::Source own_{};
+  Global<std::int32_t> tileCounts_{};
+  std::int32_t legs_ = 0;
+  std::size_t localExperts_ = 0;
+  bool sizeIsFixed_ = true;
+  std::optional<Output> output_;
+  CountPlanes countPlanes_;
+
+  Orders orders_;
+  Orders::Field<cuda::Source> sources_;
+  Orders::Field<cuda::Target> members_;
+  Orders::Field<cuda::Target> gateways_;
+  Orders::Field<cuda::Share> shares_;
+  Orders::Field<std::int32_t> patchCount_;
+  Orders::Field<cuda::Patch> patches_;
+  Orders::Field<std::byte> counts_;
+  // In pinned memory.
+  cuda::Findings* findings_ = nullptr;
+  Global<cuda::Findings> findingsOnGpu_{};
+  const std::int32_t* totals_ = nullptr;
+
+  // Until the result is claimed.
+  DType rowType_ = DType::kBF16;
+  DType scalesType_ = DType::kFP32;
+  std::shared_ptr<gpu::Lease> rowsLease_;
+  std::shared_ptr<gpu::Lease> recordsLease_;
+  std::shared_ptr<gpu::Lease> slotsLease_;
+  std::shared_ptr<const void> identity_;
+  Route followed_;
+  std::vector<int> maskedRanks_;
+};
+
+}  // namespace crossdock::exchange

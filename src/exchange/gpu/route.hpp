@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "exchange/gpu/recorder.hpp"
+#include "plan/route_tables.hpp"
+
+namespace crossdock::exchange {
+
+/// How much one source sends to one gateway, at each cuda::Grain. The last is its number of tokens.
+using Parts = std::array<std::int32_t, cuda::kGrains>;
+
+/// What the calls along one route share. It lasts as long as any of them may run, but holds none of the memory that
+/// they lease in stream order.
+struct RouteState {
+  struct Leg {
+    int source = 0;
+    Parts parts{};
+    Global<cuda::Slot> slots{};
+
+    [[nodiscard]] std::int32_t tokens() const { return parts[cuda::kPerGateway]; }
+  };
+
+  std::shared_ptr<const Map> map;
+  plan::Shape shape;
+  std::int32_t topk = 0;
+  std::int32_t tokens = 0;
+  bool masked = false;
+  Global<cuda::Slot> slots{};  ///< Of this rank's own tokens.
+
+  // The proxy's, and written anew by each replay of the dispatch.
+  std::optional<std::uint64_t> call;  ///< Unset unless the dispatch has succeeded.
+  std::vector<Parts> shipments;       ///< Per gateway.
+  std::vector<Leg> legs;              ///< As in plan::RouteTables.
+  std::shared_ptr<gpu::Lease> forwardedSlots;
+  std::vector<plan::Load> memberSizes;
+  plan::Inbound inbound;
+
+  [[nodiscard]] bool perExpert() const { return shape.layout == Layout::kExpert; }
+};
+
+/// What a Route on a GPU owns.
+struct GpuTables final : plan::DeviceTables {
+  std::shared_ptr<RouteState> state;
+  std::shared_ptr<gpu::Lease> slots;
+};
+
+/// `route` has passed checkRoute.
+[[nodiscard]] inline const GpuTables& gpuTablesOf(const Route& route) {
+  return static_cast<const GpuTables&>(*route.tables()->device);
+}
+
+}  // namespace crossdock::exchange

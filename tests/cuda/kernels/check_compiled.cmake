@@ -1,0 +1,50 @@
+# Holds what nvcc made of every kernel to the static targets.
+# Usage: cmake "-DSTEMS=path;path" "-DARCHITECTURES=80;90" "-DWIDE=regex;regex" -P check_compiled.cmake
+#
+# Each regex in WIDE must match the name of some kernel, and all that it matches must load and store 128 bits at a time.
+cmake_minimum_required(VERSION 3.22)
+
+set(unmatched ${WIDE})
+foreach(stem IN LISTS STEMS)
+  file(READ ${stem}.txt report)
+  file(READ ${stem}.ptx ptx)
+  if(ptx MATCHES "[ \t](fma|mad)\\.[a-z0-9.]*f(16|32|64)")
+    message(SEND_ERROR "${stem}.ptx has a fused multiply-add")
+  endif()
+  # Only without a rounding mode may an assembler, such as a later driver's, fuse them after all.
+  if(ptx MATCHES "[ \t](add|sub|mul)(\\.ftz)?\\.f32")
+    message(SEND_ERROR "${stem}.ptx has arithmetic that may be fused")
+  endif()
+  if(ptx MATCHES "\\.local[ .]")
+    message(SEND_ERROR "${stem}.ptx has local memory")
+  endif()
+
+  # A list with an item for each kernel.
+  string(REGEX REPLACE "[][;]" " " ptx "${ptx}")
+  string(REPLACE ".entry " ";" bodies "${ptx}")
+  list(POP_FRONT bodies)
+  foreach(body IN LISTS bodies)
+    string(REGEX MATCH "^[A-Za-z0-9_]+" kernel "${body}")
+    foreach(architecture IN LISTS ARCHITECTURES)
+      string(REGEX MATCH "'${kernel}' for 'sm_${architecture}'\n[^\n]*\n *([^\n]*)" found "${report}")
+      if(NOT found OR NOT CMAKE_MATCH_1 STREQUAL "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")
+        message(SEND_ERROR "${kernel} on sm_${architecture} spills, or is not in the report: ${found}")
+      endif()
+    endforeach()
+
+    foreach(pattern IN LISTS WIDE)
+      if(NOT kernel MATCHES "${pattern}")
+        continue()
+      endif()
+      list(REMOVE_ITEM unmatched "${pattern}")
+      foreach(access ld st)
+        if(NOT body MATCHES "[ \t]${access}\\.global[a-zA-Z0-9.:_]*\\.(v4\\.[bfsu]32|v2\\.[bfsu]64|b128)")
+          message(SEND_ERROR "${kernel} has no 128-bit ${access}.global")
+        endif()
+      endforeach()
+    endforeach()
+  endforeach()
+endforeach()
+if(unmatched)
+  message(SEND_ERROR "No kernel matches ${unmatched}")
+endif()
