@@ -1,6 +1,15 @@
 find_package(CLI11 2.1 REQUIRED)
 
-add_executable(crossdock_program bench.cpp main.cpp probe.cpp workload_options.cpp)
+add_executable(crossdock_program
+  bench.cpp
+  card.cpp
+  compare.cpp
+  doctor.cpp
+  env.cpp
+  layout.cpp
+  main.cpp
+  probe.cpp
+  workload_options.cpp)
 set_target_properties(crossdock_program PROPERTIES OUTPUT_NAME crossdock RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 # Parsing runs once, and is slow to optimise.
 target_compile_options(crossdock_program PRIVATE -O1)

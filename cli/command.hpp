@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "ops/input/settings.hpp"
@@ -16,10 +17,12 @@ namespace crossdock::cli {
 /// Values stay text until src/ops reads them, by the same rules as the variables that can stand in for them.
 struct Option {
   const char* group;
-  const char* name;
+  const char* name;  ///< Without leading dashes, it names a positional argument.
   const char* valueName;
   const char* help;
-  ops::Flag* value;
+  /// The last value given, a switch that takes no value, or every value given.
+  std::variant<ops::Flag*, bool*, std::vector<std::string>*> value;
+  bool required = false;
 };
 
 struct Command {
@@ -27,12 +30,23 @@ struct Command {
   std::string summary;
   std::string footer;
   std::vector<Option> options;
-  /// Owns what the options point to. `json` says which form of the report is printed.
+  /// Owns what the options point to. `json` says which form of the report is printed. It either publishes a report
+  /// or throws, and the exception is then reported. The result is the exit status, whether ExitCode names it or not.
   std::function<ops::ExitCode(bool json, const ops::Publish&)> run;
+  /// Receives the words after `--`, untouched. A command without it takes none.
+  std::vector<std::string>* passedOn = nullptr;
+  /// A command with these has no options and no `run`.
+  std::vector<Command> subcommands{};
 };
 
 [[nodiscard]] Command probeCommand();
 [[nodiscard]] Command benchCommand();
+[[nodiscard]] Command doctorCommand();
+[[nodiscard]] Command envCommand();
+[[nodiscard]] Command runCommand();
+[[nodiscard]] Command compareCommand();
+[[nodiscard]] Command layoutCommand();
+[[nodiscard]] Command cardCommand();
 
 /// The options of every command that runs a workload on a job, and the help text that goes with them.
 [[nodiscard]] std::vector<Option> workloadOptions(ops::JobFlags& job, ops::WorkloadFlags& workload);

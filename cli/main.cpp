@@ -7,20 +7,58 @@
 #include <string_view>
 
 #include "command.hpp"
+#include "ops/doctor/steps.hpp"
 
 namespace crossdock::cli {
 namespace {
 
-void declare(CLI::App& app, const Command& command) {
-  CLI::App* subcommand = app.add_subcommand(command.name, command.summary)->footer(command.footer);
-  subcommand->add_flag("--json")->description("Print the result as one JSON object")->disable_flag_override();
-  for (const Option& option : command.options) {
-    const auto store = [value = option.value](const std::string& text) { *value = text; };
-    subcommand->add_option_function<std::string>(option.name, store, option.help)
-        ->type_name(option.valueName)
-        ->group(option.group)
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+CLI::Option* declare(CLI::App& app, const Option& option) {
+  if (bool* const* on = std::get_if<bool*>(&option.value)) {
+    return app
+        .add_flag_callback(
+            option.name, [on = *on] { *on = true; }, option.help)
+        ->disable_flag_override();
   }
+  CLI::Option* declared = app.add_option(option.name)->description(option.help)->type_name(option.valueName);
+  if (ops::Flag* const* last = std::get_if<ops::Flag*>(&option.value)) {
+    return declared->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)
+        ->each([last = *last](const std::string& text) { *last = text; });
+  }
+  // A positional list takes all the words that are left; a repeated flag takes one each time.
+  if (declared->get_positional()) declared->expected(1, -1)->allow_extra_args();
+  return declared->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->each(
+          [all = std::get<std::vector<std::string>*>(option.value)](const std::string& text) { all->push_back(text); });
+}
+
+void declare(CLI::App& app, const std::vector<Command>& commands) {
+  app.require_subcommand(0, 1);
+  for (const Command& command : commands) {
+    CLI::App& subcommand = *app.add_subcommand(command.name, command.summary)->footer(command.footer);
+    subcommand.add_flag("--json")->description("Print the result as one JSON object")->disable_flag_override();
+    for (const Option& option : command.options) {
+      declare(subcommand, option)->group(option.group)->required(option.required);
+    }
+    declare(subcommand, command.subcommands);
+  }
+}
+
+/// The innermost command that the line names.
+struct Choice {
+  const CLI::App* app;
+  const Command* command = nullptr;
+  std::string name{};  ///< Such as "card check".
+};
+
+Choice choiceOf(const CLI::App& app, const std::vector<Command>& commands) {
+  for (const Command& command : commands) {
+    if (!app.got_subcommand(command.name)) continue;
+    Choice choice = choiceOf(*app.get_subcommand(command.name), command.subcommands);
+    choice.name = choice.command == nullptr ? command.name : command.name + " " + choice.name;
+    if (choice.command == nullptr) choice.command = &command;
+    return choice;
+  }
+  return {&app};
 }
 
 /// A report that cannot be written must not pass for one that was.
@@ -30,32 +68,7 @@ void print(const std::string& text) {
   std::_Exit(static_cast<int>(ops::ExitCode::kFail));
 }
 
-ops::ExitCode run(int argc, char** argv) {
-  // Found by hand, since it also governs the report of a command line that does not parse.
-  const bool json = std::any_of(argv + 1, argv + argc,
-                                [](std::string_view word) { return word == "--json" || word == "--json=true"; });
-  const ops::Publish publish = [json](const ops::Report& report) { print(json ? report.json : report.text); };
-
-  const std::vector<Command> commands{probeCommand(), benchCommand()};
-  CLI::App app("Crossdock moves Mixture-of-Experts tokens to their experts and back.", "crossdock");
-  app.set_version_flag("--version", "crossdock " CROSSDOCK_VERSION);
-  app.require_subcommand(0, 1);
-  for (const Command& command : commands) declare(app, command);
-
-  std::string problem = "no subcommand was given";
-  try {
-    app.parse(argc, argv);
-    for (const Command& command : commands) {
-      if (app.got_subcommand(command.name)) return command.run(json, publish);
-    }
-    std::fputs(app.help().c_str(), stderr);
-  } catch (const CLI::Success& request) {
-    app.exit(request);
-    return ops::ExitCode::kPass;
-  } catch (const CLI::ParseError& error) {
-    problem = error.what();
-  }
-  const std::string name = app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name();
+ops::ExitCode refuse(const std::string& name, const std::string& problem, const ops::Publish& publish) {
   const Error error(ErrorCode::kInvalidArgument,
                     problem + "; see `crossdock " + name + (name.empty() ? "" : " ") + "--help`");
   ops::say(error.what());
@@ -63,10 +76,58 @@ ops::ExitCode run(int argc, char** argv) {
   return ops::ExitCode::kUsage;
 }
 
+ops::ExitCode run(int argc, char** argv) {
+  char** const end = argv + argc;
+  char** const dashes = std::find(argv + 1, end, std::string_view("--"));
+  const std::vector<std::string> passedOn(dashes == end ? end : dashes + 1, end);
+  // Found by hand, since it also governs the report of a command line that does not parse.
+  const bool json =
+      std::any_of(argv + 1, dashes, [](std::string_view word) { return word == "--json" || word == "--json=true"; });
+  const ops::Publish publish = [json](const ops::Report& report) { print(json ? report.json : report.text); };
+
+  const std::vector<Command> commands{
+      probeCommand(), benchCommand(),   doctorCommand(), envCommand(),
+      runCommand(),   compareCommand(), layoutCommand(), cardCommand(),
+  };
+  CLI::App app("Crossdock moves Mixture-of-Experts tokens to their experts and back.", "crossdock");
+  app.set_version_flag("--version", "crossdock " CROSSDOCK_VERSION);
+  declare(app, commands);
+  try {
+    app.parse(static_cast<int>(dashes - argv), argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return ops::ExitCode::kPass;
+  } catch (const CLI::ParseError& error) {
+    return refuse(choiceOf(app, commands).name, error.what(), publish);
+  }
+
+  const auto [chosen, command, name] = choiceOf(app, commands);
+  if (command == nullptr || !command->run) {
+    std::fputs(chosen->help().c_str(), stderr);
+    return refuse(name, "no subcommand was given", publish);
+  }
+  if (command->passedOn != nullptr) {
+    *command->passedOn = passedOn;
+  } else if (!passedOn.empty()) {
+    return refuse(name, name + " takes nothing after --", publish);
+  }
+  try {
+    return command->run(json, publish);
+  } catch (...) {
+    const Error error = ops::currentError();
+    const ops::Report report = ops::failureReport(name, error);
+    ops::say(error.what());
+    publish(report);
+    return report.exit;
+  }
+}
+
 }  // namespace
 }  // namespace crossdock::cli
 
 int main(int argc, char** argv) {
+  namespace doctor = crossdock::ops::doctor;
+  if (argc > 1 && argv[1] == doctor::kStepsArgument) doctor::serveSteps({argv + 2, argv + argc});
   try {
     return static_cast<int>(crossdock::cli::run(argc, argv));
   } catch (const std::exception& error) {

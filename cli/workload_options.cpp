@@ -17,7 +17,7 @@ std::vector<Option> workloadOptions(ops::JobFlags& job, ops::WorkloadFlags& work
       {"What", "--dtype", "TYPE", "bf16, fp16, fp32, or fp8 out and bf16 back [bf16]", &workload.dtype},
       {"What", "--layout", "LAYOUT", "expert or rank [expert]", &workload.layout},
       {"What", "--reduction", "KIND", "exact or nested [exact]", &workload.reduction},
-      {"What", "--device", "DEVICE", "cpu; this build has no cuda [cpu]", &workload.device},
+      {"What", "--device", "DEVICE", "cpu or cuda [cuda if a GPU is visible]", &workload.device},
       {"What", "--seed", "N", "Of the rows and the routing [4242]", &workload.seed},
       {"Limits", "--timeout", "SECONDS", "For each wait [CROSSDOCK_TIMEOUT, 300]", &job.timeout},
       {"Limits", "--time-limit", "SECONDS", "For the whole run, set-up included [900]", &job.timeLimit},

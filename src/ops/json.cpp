@@ -49,7 +49,12 @@ Json shapeOf(const Workload& workload, int ranks, int nodes) {
           {"topk", workload.topk},
           {"dtype", workload.isScaled() ? "fp8" : nameOf(workload.dtype)},
           {"layout", workload.layoutName()},
-          {"reduction", workload.reductionName()}};
+          {"reduction", workload.reductionName()},
+          {"device", workload.deviceName()}};
+}
+
+Json gpusOf(const GpuUse& gpus) {
+  return gpus.busIds.empty() ? Json() : Json{{"bus_ids", gpus.busIds}, {"sharing_ranks", gpus.sharingRanks}};
 }
 
 Json fabricOf(const FabricEvidence& fabric) {
@@ -66,6 +71,7 @@ Json fabricOf(const FabricEvidence& fabric) {
           {"loopback", fabric.loopback},
           {"library", orNull(fabric.transport.library)},
           {"emulated_writes", fabric.transport.emulatedWrites},
+          {"gpu_path", orNull(fabric.transport.gpuPath)},
           {"bytes_sent", fabric.bytesSent()},
           {"counter_growth", orNull(fabric.counterGrowth())},
           {"nodes", nodes}};
@@ -79,6 +85,7 @@ std::string toJson(const Workload& workload, const ProbeResult& result, const Se
   for (const Objection& objection : result.objections) problems.push_back(objection.reason);
   Json fields = shapeOf(workload, result.ranks, static_cast<int>(result.nodeSizes.size()));
   fields.update(Json{{"node_sizes", result.nodeSizes},
+                     {"gpus", gpusOf(result.gpus)},
                      {"digest", result.digest()},
                      {"problems", problems},
                      {"checks",
@@ -99,6 +106,7 @@ std::string toJson(const Workload& workload, const BenchMethod& method, const Me
                    const Settings& settings) {
   return report("bench", ExitCode::kPass,
                 {{"shape", shapeOf(workload, measurement.ranks, measurement.nodes)},
+                 {"gpus", gpusOf(measurement.gpus)},
                  {"combine_input", method.ordinaryInput ? "ordinary" : "heap"},
                  {"iterations", measurement.iterations},
                  {"warmup", measurement.warmup},
@@ -108,6 +116,7 @@ std::string toJson(const Workload& workload, const BenchMethod& method, const Me
                  {"round_trip_us", measurement.roundTripMicroseconds},
                  {"row_bytes", measurement.rowBytes},
                  {"provider", orNull(measurement.provider)},
+                 {"gpu_path", orNull(measurement.gpuPath)},
                  {"network_bytes", measurement.networkBytes},
                  {"minimum_network_bytes", measurement.minimumNetworkBytes},
                  {"staging_bytes", measurement.stagingBytes},

@@ -3,9 +3,18 @@ if(NOT CROSSDOCK_BUILD_PROGRAM)
 endif()
 
 find_package(nlohmann_json 3.9 REQUIRED)
+# Runs the real program, for every folder's tests.
+add_library(crossdock_ops_harness STATIC program.cpp)
+target_compile_options(crossdock_ops_harness PRIVATE -O1)
+target_compile_definitions(crossdock_ops_harness PRIVATE
+  "CROSSDOCK_PROGRAM=\"$<TARGET_FILE:crossdock_program>\"" "CROSSDOCK_SOURCE=\"${PROJECT_SOURCE_DIR}\"")
+target_include_directories(crossdock_ops_harness PUBLIC .)
+target_link_libraries(crossdock_ops_harness PUBLIC crossdock_ops GTest::gtest PRIVATE nlohmann_json::nlohmann_json)
+add_dependencies(crossdock_ops_harness crossdock_program)
+
 crossdock_test(ops_tests LABEL ops
-  SOURCES files_test.cpp launch_test.cpp probe_test.cpp program.cpp program_test.cpp workload_test.cpp
-  USES crossdock_ops nlohmann_json::nlohmann_json)
-set_source_files_properties(program.cpp PROPERTIES COMPILE_DEFINITIONS
-  "CROSSDOCK_PROGRAM=\"$<TARGET_FILE:crossdock_program>\";CROSSDOCK_DATA=\"${PROJECT_SOURCE_DIR}/../shared/data\"")
-add_dependencies(ops_tests crossdock_program)
+  SOURCES files_test.cpp launch_test.cpp probe_test.cpp program_test.cpp workload_test.cpp
+  USES crossdock_ops_harness)
+add_subdirectory(environment)
+add_subdirectory(layout)
+add_subdirectory(doctor)

@@ -19,6 +19,20 @@
 #include "crossdock/error.hpp"
 
 namespace crossdock::ops {
+namespace {
+
+std::string contentOf(const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+std::vector<std::string> wordsOf(const std::string& arguments) {
+  std::istringstream in(arguments);
+  return {std::istream_iterator<std::string>(in), {}};
+}
+
+}  // namespace
 
 TempFile::TempFile(std::string_view content) : path_(::testing::TempDir() + "crossdock-XXXXXX") {
   close(mkstemp(path_.data()));
@@ -27,10 +41,22 @@ TempFile::TempFile(std::string_view content) : path_(::testing::TempDir() + "cro
 
 TempFile::~TempFile() { unlink(path_.c_str()); }
 
-std::string TempFile::read() const {
-  std::ostringstream text;
-  text << std::ifstream(path_).rdbuf();
-  return text.str();
+std::string TempFile::read() const { return contentOf(path_); }
+
+TempFolder::TempFolder() : path_(::testing::TempDir() + "crossdock-XXXXXX") {
+  if (mkdtemp(path_.data()) == nullptr) throw std::runtime_error("cannot make " + path_);
+}
+
+TempFolder::~TempFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+std::string TempFolder::write(const std::string& name, std::string_view content) const {
+  const std::filesystem::path file = path_ + "/" + name;
+  std::filesystem::create_directories(file.parent_path());
+  std::ofstream(file, std::ios::binary) << content;
+  return file;
 }
 
 std::string Ended::at(const std::string& pointer) const {
@@ -38,11 +64,11 @@ std::string Ended::at(const std::string& pointer) const {
   return value.is_string() ? value.get<std::string>() : value.dump();
 }
 
-Program::Program(const std::string& arguments, const Variables& variables) : pid_(fork()) {
+Program::Program(const std::string& arguments, const Variables& variables) : Program(wordsOf(arguments), variables) {}
+
+Program::Program(std::vector<std::string> words, const Variables& variables) : pid_(fork()) {
   if (pid_ < 0) throw std::runtime_error("cannot fork");
   if (pid_ > 0) return;
-  std::istringstream in(arguments);
-  std::vector<std::string> words{std::istream_iterator<std::string>(in), {}};
   std::string program = CROSSDOCK_PROGRAM;
   std::vector<char*> argv{program.data()};
   for (std::string& word : words) argv.push_back(word.data());
@@ -82,8 +108,10 @@ void forgetJobVariables() {
   std::vector<std::string> names;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
-    for (const char* prefix : {"CROSSDOCK_", "EP_", "NNODES=", "NUM_NODES=", "GPUS_PER_NODE=", "RANK=", "WORLD_SIZE=",
-                               "LOCAL_", "GROUP_", "MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI"}) {
+    for (const char* prefix :
+         {"CROSSDOCK_", "EP_",       "NNODES=",  "NUM_NODES=",    "GPUS_PER_NODE=", "RANK=",   "WORLD_SIZE=",
+          "LOCAL_",     "GROUP_",    "MASTER_",  "TORCHELASTIC_", "SLURM_",         "OMPI_",   "PMI",
+          "NCCL_",      "OFI_NCCL_", "NVSHMEM_", "UCX_",          "NVTE_",          "CUBLAS_", "TRITON_"}) {
       if (text.starts_with(prefix)) names.emplace_back(text.substr(0, text.find('=')));
     }
   }
@@ -109,9 +137,11 @@ int freePort() {
 }
 
 std::string recording(const std::string& name) {
-  const std::string path = CROSSDOCK_DATA "/" + name;
+  const std::string path = CROSSDOCK_SOURCE "/../shared/data/" + name;
   return std::filesystem::exists(path) ? path : "";
 }
+
+std::string sourceFile(const std::string& name) { return contentOf(CROSSDOCK_SOURCE "/" + name); }
 
 std::string errorOf(const std::function<void()>& action) {
   try {

@@ -30,6 +30,22 @@ class TempFile {
   std::string path_;
 };
 
+/// A folder that is removed with this object.
+class TempFolder {
+ public:
+  TempFolder();
+  TempFolder(const TempFolder&) = delete;
+  TempFolder& operator=(const TempFolder&) = delete;
+  ~TempFolder();
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+  /// Makes the folders on the way, and returns the file's whole path.
+  std::string write(const std::string& name, std::string_view content = "") const;
+
+ private:
+  std::string path_;
+};
+
 struct Ended {
   int exit = -1;  ///< 128 plus the signal, if one ended it.
   std::string out{};
@@ -44,6 +60,8 @@ struct Ended {
 class Program {
  public:
   explicit Program(const std::string& arguments, const Variables& variables = {});
+  /// For words that hold spaces.
+  Program(std::vector<std::string> words, const Variables& variables);
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
   ~Program();
@@ -63,6 +81,10 @@ inline Ended run(const std::string& arguments, const Variables& variables = {}) 
   return Program(arguments, variables).wait();
 }
 
+inline Ended runWords(const std::vector<std::string>& words, const Variables& variables = {}) {
+  return Program(words, variables).wait();
+}
+
 /// Removes those variables from this process.
 void forgetJobVariables();
 /// What a launcher sets for one of `ranks` processes that meet at `port` on loopback.
@@ -71,6 +93,9 @@ void forgetJobVariables();
 
 /// A recorded file's path, or "" where the recordings are absent.
 [[nodiscard]] std::string recording(const std::string& name);
+
+/// The text of a page such as "docs/doctor.md".
+[[nodiscard]] std::string sourceFile(const std::string& name);
 
 /// The message of the Error that `action` throws, or "".
 [[nodiscard]] std::string errorOf(const std::function<void()>& action);

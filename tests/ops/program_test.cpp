@@ -106,14 +106,15 @@ TEST(ProbeCommand, NeverSubstitutesAProviderOrADevice) {
 
   const Ended missing = run("probe --json --nodes 1,1", {{"CROSSDOCK_PROVIDER", "no-such-provider"}});
   EXPECT_EQ(missing.exit, 4) << missing.err;
-  const Ended cuda = run("probe --json --device cuda");
-  EXPECT_EQ(cuda.exit, 4);
-  EXPECT_TRUE(contains(cuda.at("/error/message"), "no CUDA path"));
+  const Ended gpu = run("probe --json --device cuda", {{"CROSSDOCK_CUDA_DRIVER", "libabsent.so"}});
+  EXPECT_EQ(gpu.exit, 4);
+  EXPECT_TRUE(contains(gpu.at("/error/message"), cuda::architectures().empty() ? "without CUDA" : "libabsent.so"));
 }
 
 TEST(ProbeCommand, ShowsEachValueWithItsOrigin) {
-  const Variables variables{{"EP_HIDDEN", " 24 "}, {"EP_EXPERTS", "10"},   {"EP_TOPK", "3"},   {"EP_TOKENS", "5"},
-                            {"EP_NUM_SMS", "8"},   {"GPUS_PER_NODE", "3"}, {"EP_NUM_QPS", "2"}};
+  const Variables variables{{"EP_HIDDEN", " 24 "}, {"EP_EXPERTS", "10"},        {"EP_TOPK", "3"},
+                            {"EP_TOKENS", "5"},    {"EP_NUM_SMS", "8"},         {"GPUS_PER_NODE", "3"},
+                            {"EP_NUM_QPS", "2"},   {"CUDA_VISIBLE_DEVICES", ""}};
   const Ended ended = pass("probe --topk 2", variables);
   EXPECT_EQ(shapeOf(ended), "3 ranks, 1 nodes, 24 x 10 x 2");
   EXPECT_EQ(ended.at("/settings/tokens"), R"({"origin":"EP_TOKENS","value":5})");
@@ -165,8 +166,8 @@ TEST(Usage, BadInputExits64WithOneJsonObject) {
 TEST(BenchCommand, ReportsOneShape) {
   const Ended ended = pass("bench --tokens 4 --iterations 1100 --warmup 0");
   EXPECT_EQ(ended.at("/shape"),
-            R"({"dtype":"bf16","experts":128,"hidden":2048,"layout":"expert","nodes":1,"ranks":2,"reduction":"exact",)"
-            R"("tokens":4,"topk":8})");
+            R"({"device":"cpu","dtype":"bf16","experts":128,"hidden":2048,"layout":"expert","nodes":1,"ranks":2,)"
+            R"("reduction":"exact","tokens":4,"topk":8})");
   EXPECT_EQ(ended.at("/iterations"), "1100");
   EXPECT_EQ(ended.at("/warmup"), "0");
   for (const char* part : {"/dispatch_us", "/combine_us"}) {

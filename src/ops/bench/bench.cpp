@@ -63,6 +63,8 @@ std::string toText(const Workload& workload, const std::vector<Measurement>& swe
   std::string job = fmt::format("{} on {}", counted(first.ranks, "rank"), counted(first.nodes, "node"));
   if (first.nodes > 1)
     job += fmt::format(" over {}, with {} of staging a rank", first.provider, bytes(first.stagingBytes));
+  if (!first.gpuPath.empty()) job += fmt::format("; rows reach the NIC through {}", first.gpuPath);
+  if (workload.onGpus) job += '\n' + first.gpus.describe();
   return fmt::format(
       "{}\n{}\n\n{}\nTimes are medians of the slowest rank. GB/s is logical: rows delivered and rows summed.\n", job,
       workload.describeRows(), formatTable(rows, Align::kRight));

@@ -8,6 +8,7 @@
 #include "crossdock/exchange.hpp"
 #include "ops/launch/plan.hpp"
 #include "ops/report.hpp"
+#include "ops/workload/devices.hpp"
 #include "ops/workload/workload.hpp"
 
 namespace crossdock::ops {
@@ -49,11 +50,13 @@ struct Measurement {
   int nodes = 0;
   int threads = 0;
   std::string provider{};
+  std::string gpuPath{};
+  GpuUse gpus{};
 };
 
 /// Collective. Builds an exchange, times it and checks its last result. Throws if that is wrong.
 [[nodiscard]] Measurement measure(const Group& group, const JobPlan& plan, const Workload& workload,
-                                  const BenchMethod& method, const ExchangeOptions& options);
+                                  const BenchMethod& method, ExchangeOptions options);
 
 [[nodiscard]] ExitCode runBench(const BenchFlags& flags, const Publish& publish);
 

@@ -120,8 +120,9 @@ void failTogether(const Group& group, const std::optional<std::string>& problem)
 }  // namespace
 
 Measurement measure(const Group& group, const JobPlan& plan, const Workload& workload, const BenchMethod& method,
-                    const ExchangeOptions& options) {
-  const BenchData data(workload, group);
+                    ExchangeOptions options) {
+  GpuUse gpus = takeDevice(group, workload, options);
+  const BenchData data(workload, group, options.device);
   // Freed memory that is still resident would hide the exchange's allocations.
   malloc_trim(0);
   const auto baseline = privateMemory();
@@ -132,14 +133,20 @@ Measurement measure(const Group& group, const JobPlan& plan, const Workload& wor
                      .ranks = group.size,
                      .nodes = exchange.nodes(),
                      .threads = exchange.threads(),
-                     .provider = exchange.transport().provider};
+                     .provider = exchange.transport().provider,
+                     .gpuPath = gpuPathsOf(group, exchange),
+                     .gpus = std::move(gpus)};
   RoundTrips trips(data, exchange, method.ordinaryInput);
   timeRoundTrips(group, trips, method, result);
   failTogether(group, data.findWrongToken(trips.lastBatch(), exchange));
 
   Usage usage = countBytes(data, exchange, trips, result.iterations);
-  if (const auto peak = trips.peakPrivateBytes(); peak && baseline) {
-    const auto held = static_cast<std::int64_t>(exchange.statistics().heap.peakCommitted) + *peak - *baseline;
+  // On a GPU, only the GPU's memory counts, of which nothing but the experts' tensor may lie outside the heap.
+  std::optional<std::int64_t> outsideHeap;
+  if (const auto peak = trips.peakPrivateBytes(); peak && baseline) outsideHeap = *peak - *baseline;
+  if (workload.onGpus) outsideHeap = method.ordinaryInput ? trips.expertBytes() : 0;
+  if (outsideHeap) {
+    const auto held = static_cast<std::int64_t>(exchange.statistics().heap.peakCommitted) + *outsideHeap;
     usage.overhead = std::max<std::int64_t>(held - trips.receivedBytes() - trips.expertBytes(), 0);
   }
   addUp(gather(group, usage), result);

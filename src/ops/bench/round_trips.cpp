@@ -7,7 +7,9 @@
 #include <cstring>
 #include <utility>
 
+#include "crossdock/kernels.hpp"
 #include "ops/memory.hpp"
+#include "ops/workload/devices.hpp"
 #include "ops/workload/reference.hpp"
 #include "ops/workload/scalars.hpp"
 
@@ -24,22 +26,32 @@ std::int64_t bytesOf(const std::optional<Tensor>& tensor) {
 
 /// Faults the pages in, and leaves NaNs that no result can be mistaken for.
 void poison(const Tensor& tensor) {
-  if (tensor.rows > 0) std::memset(tensor.data, 0xff, bytesOf(tensor));
+  const Tensor host = tensor.device.isCuda() ? Tensor::empty(tensor.dtype, tensor.rows, tensor.cols) : tensor;
+  if (host.rows > 0) std::memset(host.data, 0xff, bytesOf(host));
+  if (tensor.device.isCuda()) cuda::copy(host, tensor);
+}
+
+TokenRows rowsOn(Device device, const TokenRows& rows) {
+  return {placedOn(device, rows.values), placedOn(device, rows.scales)};
 }
 
 }  // namespace
 
-BenchData::BenchData(const Workload& shape, const Group& group)
+BenchData::BenchData(const Workload& shape, const Group& group, Device where)
     : workload(shape),
       rank(group.rank),
+      device(where),
       source(shape, group.size),
-      rows(source.rows(0, rank)),
-      out(Tensor::empty(shape.combineType(), shape.tokens, shape.hidden)) {
+      rows(rowsOn(device, source.rows(0, rank))),
+      out(cuda::empty(device, shape.combineType(), shape.tokens, shape.hidden)) {
   // Enough different tokens that no branch predictor learns their routing.
   constexpr std::int64_t kTokensInAllBatches = 16384;
   const auto count = static_cast<int>(std::clamp<std::int64_t>(kTokensInAllBatches / shape.tokens, 3, 1024));
   batches.reserve(count);
-  for (int batch = 0; batch < count; ++batch) batches.push_back(source.choices(batch, rank));
+  for (int batch = 0; batch < count; ++batch) {
+    const TokenChoices choices = source.choices(batch, rank);
+    batches.push_back({placedOn(device, choices.ids), placedOn(device, choices.weights)});
+  }
   poison(out);
 }
 
@@ -52,10 +64,11 @@ std::int64_t BenchData::minimumNetworkBytes(std::size_t batch, const Exchange& e
   const Placement placement = exchange.placement();
   const std::vector<int> nodeOfRank = exchange.nodeOfRank();
   std::vector<std::int64_t> lastVisitor(exchange.nodes(), -1);
+  const Tensor ids = placedOn(Device::cpu(), batches[batch].ids);
   std::int64_t crossings = 0;
   for (std::int64_t token = 0; token < workload.tokens; ++token) {
     lastVisitor[nodeOfRank[rank]] = token;
-    for (const int expert : std::span(batches[batch].ids.row<std::int32_t>(token), workload.topk)) {
+    for (const int expert : std::span(ids.row<std::int32_t>(token), workload.topk)) {
       if (expert >= 0 && std::exchange(lastVisitor[nodeOfRank[placement.rankOf(expert)]], token) != token) ++crossings;
     }
   }
@@ -64,13 +77,15 @@ std::int64_t BenchData::minimumNetworkBytes(std::size_t batch, const Exchange& e
 
 std::optional<std::string> BenchData::findWrongToken(std::size_t batch, const Exchange& exchange) const {
   const Reference reference(workload, StandIn::kIdentity, exchange.placement(), exchange.nodeOfRank());
+  const TokenRows sent = rowsOn(Device::cpu(), rows);
+  const Tensor sums = placedOn(Device::cpu(), out);
   std::vector<float> x(workload.hidden);
   std::vector<std::byte> expected(out.rowBytes());
   for (std::int64_t token = 0; token < workload.tokens; ++token) {
-    rows.decode(token, x);
+    sent.decode(token, x);
     const Choice choice = source.choiceOf(source.number(static_cast<int>(batch), rank, token));
     encodeRow(out.dtype, reference.combined(x, choice), expected.data());
-    if (std::memcmp(expected.data(), out.row(token), expected.size()) != 0) {
+    if (std::memcmp(expected.data(), sums.row(token), expected.size()) != 0) {
       return fmt::format(
           "token {} of rank {} came back wrong, so the timings are void; run `crossdock probe` with the "
           "same options for details",
@@ -91,7 +106,8 @@ RoundTrips::RoundTrips(const BenchData& data, Exchange& exchange, bool ordinaryI
   }
   const DType dtype = data.workload.combineType();
   const int hidden = data.workload.hidden;
-  poison(expertRows_.emplace(ordinaryInput ? Tensor::empty(dtype, most, hidden) : exchange.empty(dtype, most, hidden)));
+  poison(expertRows_.emplace(ordinaryInput ? cuda::empty(data.device, dtype, most, hidden)
+                                           : exchange.empty(dtype, most, hidden)));
 }
 
 std::vector<Lap> RoundTrips::time(std::size_t count) {
@@ -109,27 +125,36 @@ Lap RoundTrips::timeNext() {
   const Tensor& ids = data_.batches[batch].ids;
 
   exchange_.barrier();
+  drain();
   const auto start = Clock::now();
   const Dispatched got = exchange_.dispatch(data_.rows.values, ids, calls.dispatch);
+  drain();
   const auto dispatched = Clock::now();
   Tensor made;
   auto resumed = dispatched;
   if (expertRows_) {
     made = runExperts(got);
     exchange_.barrier();
+    drain();
     resumed = Clock::now();
   }
   const Combined result = exchange_.combine(expertRows_ ? made : got.rows, got.route, calls.combine);
+  drain();
   const auto combined = Clock::now();
 
   account(batch, got);
   return {microseconds(dispatched - start), microseconds(combined - resumed)};
 }
 
+void RoundTrips::drain() const {
+  if (data_.device.isCuda()) exchange_.synchronize();
+}
+
 void RoundTrips::runBare(std::size_t batch) {
   const Calls calls = callsFor(batch);
   const Dispatched got = exchange_.dispatch(data_.rows.values, data_.batches[batch].ids, calls.dispatch);
   const Combined result = exchange_.combine(expertRows_ ? runExperts(got) : got.rows, got.route, calls.combine);
+  drain();
   peakPrivateBytes_ = std::max(peakPrivateBytes_, privateMemory());
   account(batch, got);
 }
@@ -150,6 +175,10 @@ RoundTrips::Calls RoundTrips::callsFor(std::size_t batch) const {
 Tensor RoundTrips::runExperts(const Dispatched& got) const {
   Tensor made = expertRows_.value();
   made.rows = got.rows.rows;
+  if (made.device.isCuda()) {
+    got.scales ? dequantize({got.rows, *got.scales, Workload::kScaleBlock}, made) : cuda::copy(got.rows, made);
+    return made;
+  }
   if (!got.scales) {
     if (made.rows > 0) std::memcpy(made.data, got.rows.data, bytesOf(made));
     return made;

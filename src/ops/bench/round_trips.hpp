@@ -17,10 +17,11 @@ struct Lap {
 
 /// Everything that one rank of the benchmark sends and fills, allocated and touched beforehand.
 struct BenchData {
-  BenchData(const Workload& shape, const Group& group);
+  BenchData(const Workload& shape, const Group& group, Device where = Device::cpu());
 
   Workload workload;
   int rank;
+  Device device;  ///< Of the tensors below.
   TokenSource source;
   TokenRows rows;
   std::vector<TokenChoices> batches;  ///< Used in turn, so that the routing changes with every round trip.
@@ -60,6 +61,8 @@ class RoundTrips {
   };
 
   Lap timeNext();
+  /// On a GPU, waits until the stream has finished.
+  void drain() const;
   [[nodiscard]] Calls callsFor(std::size_t batch) const;
   [[nodiscard]] Tensor runExperts(const Dispatched& got) const;
   void account(std::size_t batch, const Dispatched& got);

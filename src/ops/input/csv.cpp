@@ -28,8 +28,13 @@ bool mayGroupThousands(std::string_view text) {
 
 }  // namespace
 
-CsvReader::CsvReader(std::string path, const std::function<bool(const CsvReader&)>& isHeader, std::string_view wanted)
-    : path_(std::move(path)), text_(readTextFile(path_, kMaxBytes) + '\n') {
+CsvReader::CsvReader(const std::string& path, const std::function<bool(const CsvReader&)>& isHeader,
+                     std::string_view wanted)
+    : CsvReader(path, readTextFile(path, kMaxBytes), isHeader, wanted) {}
+
+CsvReader::CsvReader(std::string path, std::string text, const std::function<bool(const CsvReader&)>& isHeader,
+                     std::string_view wanted)
+    : path_(std::move(path)), text_(std::move(text) + '\n') {
   // Spaces come last, or a title such as "expert count by layer" would pass for the header.
   if (findHeader(kSeparators, isHeader) || findHeader(" ", isHeader)) return;
   rejectInput(fmt::format("{} has no header with {} in its first {} lines, and at most {} columns; add one", path_,

@@ -19,8 +19,13 @@ class CsvReader {
   static constexpr int kMaxTitleLines = 20;
 
   /// The header is the first line that `isHeader` accepts. `wanted` says in words what that is.
-  CsvReader(std::string path, const std::function<bool(const CsvReader&)>& isHeader, std::string_view wanted);
+  CsvReader(const std::string& path, const std::function<bool(const CsvReader&)>& isHeader, std::string_view wanted);
+  /// For a file that readTextFile() has already turned into `text`.
+  CsvReader(std::string path, std::string text, const std::function<bool(const CsvReader&)>& isHeader,
+            std::string_view wanted);
 
+  /// The header's names, as they were written.
+  [[nodiscard]] const std::vector<std::string>& header() const { return header_; }
   /// The header's names, folded.
   [[nodiscard]] const std::vector<std::string>& columns() const { return columns_; }
   [[nodiscard]] std::optional<std::size_t> find(std::string_view name) const;

@@ -46,13 +46,6 @@ void rejectKnownFormats(const std::string& path, std::string_view bytes) {
   }
 }
 
-void appendUtf8(std::string& text, char32_t code) {
-  constexpr std::array<unsigned, 4> kLeads{0x00, 0xc0, 0xe0, 0xf0};
-  int tail = int{code >= 0x80} + int{code >= 0x800} + int{code >= 0x10000};
-  text += static_cast<char>(kLeads[tail] | code >> (6 * tail));
-  while (tail-- > 0) text += static_cast<char>(0x80 | (code >> (6 * tail) & 0x3f));
-}
-
 std::string fromUtf16(const std::string& path, std::string_view bytes, bool bigEndian) {
   if (bytes.size() % 2 != 0) rejectInput(fmt::format("{} looks like UTF-16 but is cut short; save it again", path));
   const auto unit = [&](std::size_t at) -> char32_t {
@@ -89,6 +82,13 @@ void unifyLineEnds(std::string& text) {
 }
 
 }  // namespace
+
+void appendUtf8(std::string& text, char32_t code) {
+  constexpr std::array<unsigned, 4> kLeads{0x00, 0xc0, 0xe0, 0xf0};
+  int tail = int{code >= 0x80} + int{code >= 0x800} + int{code >= 0x10000};
+  text += static_cast<char>(kLeads[tail] | code >> (6 * tail));
+  while (tail-- > 0) text += static_cast<char>(0x80 | (code >> (6 * tail) & 0x3f));
+}
 
 std::string readTextFile(const std::string& path, std::size_t limit) {
   constexpr std::string_view kByteOrderMark = "\ufeff";

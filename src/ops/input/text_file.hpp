@@ -9,4 +9,6 @@ namespace crossdock::ops {
 /// Throws kInvalidArgument if the file is unreadable, empty, binary or longer than `limit` bytes.
 [[nodiscard]] std::string readTextFile(const std::string& path, std::size_t limit);
 
+void appendUtf8(std::string& text, char32_t code);
+
 }  // namespace crossdock::ops

@@ -102,12 +102,10 @@ double addSeconds(const char* name, const Given& given, Settings& settings) {
 }
 
 std::vector<int> machineOfRank(const Group& group, const ExchangeOptions& options) {
-  utsname system{};
-  uname(&system);
   const std::string label = options.node.value_or(readText(Variable::kNode).value_or(""));
   std::map<std::string, int> numbers;
   std::vector<int> machines;
-  for (const std::string& name : allGatherStrings(group, fmt::format("{} {}", system.nodename, label))) {
+  for (const std::string& name : gatherMachineNames(group, label)) {
     machines.push_back(numbers.emplace(name, numbers.size()).first->second);
   }
   return machines;
@@ -180,6 +178,12 @@ JobPlan planJob(const JobFlags& flags, const std::optional<Launch>& launch, Sett
   plan.timeoutSeconds = addSeconds("timeout", timeout.value_or(usualTimeout), settings);
   plan.timeLimitSeconds = addSeconds("time_limit", flagOrDefault("--time-limit", flags.timeLimit, "900"), settings);
   return plan;
+}
+
+std::vector<std::string> gatherMachineNames(const Group& group, const std::string& label) {
+  utsname system{};
+  uname(&system);
+  return allGatherStrings(group, fmt::format("{}{}{}", system.nodename, label.empty() ? "" : "/", label));
 }
 
 std::vector<int> nodeSizesOf(const std::vector<int>& nodeOfRank) {

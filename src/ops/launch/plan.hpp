@@ -46,6 +46,9 @@ struct JobPlan {
 /// Throws kInvalidArgument.
 [[nodiscard]] JobPlan planJob(const JobFlags& flags, const std::optional<Launch>& launch, Settings& settings);
 
+/// Collective. Every rank's host name, followed by its `label` if that is not empty.
+[[nodiscard]] std::vector<std::string> gatherMachineNames(const Group& group, const std::string& label);
+
 /// The number of ranks on each node.
 [[nodiscard]] std::vector<int> nodeSizesOf(const std::vector<int>& nodeOfRank);
 

@@ -7,6 +7,7 @@
 
 #include "ops/launch/gather.hpp"
 #include "ops/text.hpp"
+#include "ops/workload/devices.hpp"
 
 namespace crossdock::ops {
 namespace {
@@ -110,6 +111,7 @@ FabricEvidence TrafficMeter::read() const {
 
   FabricEvidence evidence{exchange_.transport(), std::vector<NodeTraffic>(exchange_.nodes())};
   evidence.transport.emulatedWrites = !gatherMessages(group_, evidence.transport.emulatedWrites ? "yes" : "").empty();
+  evidence.transport.gpuPath = gpuPathsOf(group_, exchange_);
   const std::vector<int> nodeOfRank = exchange_.nodeOfRank();
   for (int rank = 0; rank < group_.size; ++rank) {
     NodeTraffic& node = evidence.nodes[nodeOfRank[rank]];

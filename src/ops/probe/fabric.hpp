@@ -31,7 +31,8 @@ struct NodeTraffic {
 };
 
 struct FabricEvidence {
-  Transport transport{};  ///< This rank's, except that writes count as emulated if they are on any rank.
+  /// This rank's, except that writes count as emulated if they are on any rank, and every rank's GPU path is named.
+  Transport transport{};
   std::vector<NodeTraffic> nodes{};
   bool loopback = false;  ///< The nodes are processes of one machine that talk over `lo`.
 

@@ -72,9 +72,10 @@ ProbeResult probe(const Group& group, const JobPlan& plan, const Workload& workl
                   const ProbeSeams& seams) {
   ExchangeOptions options = plan.exchangeOptions(group.rank, workload.experts);
   options.log = [](const std::string&) {};  // The report names the provider.
+  GpuUse gpus = takeDevice(group, workload, options);
   Exchange exchange(group, options);
   const std::vector<int> nodeOfRank = exchange.nodeOfRank();
-  ProbeResult result{.nodeSizes = nodeSizesOf(nodeOfRank), .ranks = group.size};
+  ProbeResult result{.nodeSizes = nodeSizesOf(nodeOfRank), .ranks = group.size, .gpus = std::move(gpus)};
 
   const TrafficMeter meter(group, exchange, seams);
   Findings mine;

@@ -7,6 +7,7 @@
 #include "ops/probe/fabric.hpp"
 #include "ops/probe/round.hpp"
 #include "ops/report.hpp"
+#include "ops/workload/devices.hpp"
 #include "ops/workload/workload.hpp"
 
 namespace crossdock::ops {
@@ -20,6 +21,7 @@ struct ProbeFlags {
 struct ProbeResult {
   std::vector<int> nodeSizes{};
   int ranks = 0;
+  GpuUse gpus{};
   int rounds = 0;
   Tally tally{};
   FabricEvidence fabric{};

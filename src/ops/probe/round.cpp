@@ -10,12 +10,19 @@
 #include <limits>
 
 #include "ops/probe/arrivals.hpp"
+#include "ops/workload/devices.hpp"
 #include "ops/workload/reference.hpp"
 #include "ops/workload/scalars.hpp"
 #include "ops/workload/tokens.hpp"
 
 namespace crossdock::ops {
 namespace {
+
+Dispatched onHost(Dispatched got) {
+  got.rows = placedOn(Device::cpu(), got.rows);
+  for (auto* tensor : {&got.scales, &got.weights, &got.ids}) *tensor = placedOn(Device::cpu(), *tensor);
+  return got;
+}
 
 /// The factor by which the experts multiply each row. It rests only on what arrived, as real experts do.
 std::vector<float> gainsOf(const Dispatched& got, StandIn standIn, const Placement& placement, int rank) {
@@ -101,27 +108,35 @@ Tally& Tally::operator+=(const Tally& other) {
 Findings runRound(const Group& group, Exchange& exchange, const Workload& workload, int round,
                   const ProbeSeams& seams) {
   const Placement placement = Placement::blocks(workload.experts, group.size);
+  const Device device = exchange.device();
   const TokenSource source(workload, group.size);
   const TokenRows rows = source.rows(round, group.rank);
   const TokenChoices choices = source.choices(round, group.rank);
   const bool even = round % 2 == 0;
   const StandIn standIn = even || workload.layout == Layout::kRank ? StandIn::kWeighting : StandIn::kScaling;
 
-  DispatchOptions sending{.scales = rows.scales, .weights = choices.weights, .layout = workload.layout};
+  DispatchOptions sending{
+      .scales = placedOn(device, rows.scales), .weights = placedOn(device, choices.weights), .layout = workload.layout};
   if (placement.digest() != exchange.placement().digest()) sending.placement = placement;
-  Dispatched got = exchange.dispatch(rows.values, choices.ids, sending);
+  Dispatched got = exchange.dispatch(placedOn(device, rows.values), placedOn(device, choices.ids), sending);
+  exchange.synchronize();
+  got = onHost(std::move(got));
   if (seams.afterDispatch) seams.afterDispatch(group, round, got);
   Findings findings = checkArrivals(got, workload, source, placement, round, group.rank);
 
   const Tensor made = even ? exchange.emptyFor(got.route, workload.combineType(), workload.hidden)
-                           : Tensor::empty(workload.combineType(), got.route.rows(), workload.hidden);
-  runExperts(got, gainsOf(got, standIn, placement, group.rank), made);
+                           : cuda::empty(device, workload.combineType(), got.route.rows(), workload.hidden);
+  const Tensor written = device.isCuda() ? Tensor::empty(made.dtype, made.rows, made.cols) : made;
+  runExperts(got, gainsOf(got, standIn, placement, group.rank), written);
+  if (device.isCuda()) cuda::copy(written, made);
   CombineOptions summing{.reduction = workload.reduction};
   if (standIn == StandIn::kScaling) {
     summing.useDispatchedWeights = workload.reduction.perRank;
-    if (!summing.useDispatchedWeights) summing.weights = choices.weights;
+    if (!summing.useDispatchedWeights) summing.weights = sending.weights;
   }
-  const Tensor out = exchange.combine(made, got.route, summing).rows;
+  const Tensor sums = exchange.combine(made, got.route, summing).rows;
+  exchange.synchronize();
+  const Tensor out = placedOn(Device::cpu(), sums);
   if (seams.afterCombine) seams.afterCombine(group, round, out);
 
   const Reference reference(workload, standIn, placement, exchange.nodeOfRank());

@@ -43,7 +43,8 @@ struct Findings {
 
 /// Collective. Sends batch `round` of the workload's tokens there and back, and checks every row at both ends.
 /// In even rounds the experts apply the weights and write into the heap. In odd rounds they write into ordinary
-/// memory, and in the expert layout leave the weights to combine.
+/// memory, and in the expert layout leave the weights to combine. The experts and the checks run on the host, on
+/// copies if the exchange is on a GPU.
 [[nodiscard]] Findings runRound(const Group& group, Exchange& exchange, const Workload& workload, int round,
                                 const ProbeSeams& seams);
 

@@ -29,6 +29,7 @@ void describeFabric(const FabricEvidence& fabric, Rows& rows) {
   rows.push_back({"fabric", fmt::format("{} ({}){}{}", fabric.transport.provider, fabric.transport.library,
                                         fabric.transport.emulatedWrites ? ", with writes emulated in software" : "",
                                         fabric.loopback ? " on loopback; no real network was tested" : "")});
+  if (!fabric.transport.gpuPath.empty()) rows.push_back({"GPU to NIC", "through " + fabric.transport.gpuPath});
   if (fabric.loopback) {
     const auto growth = fabric.counterGrowth();
     return rows.push_back({"traffic", fmt::format("sent {}; lo {}", bytes(fabric.bytesSent()),
@@ -51,7 +52,8 @@ std::string toText(const Workload& workload, const ProbeResult& result) {
   Rows rows{{"job", fmt::format("{} on {}, {} each, {}", counted(result.ranks, "rank"),
                                 counted(std::ssize(result.nodeSizes), "node"), counted(workload.tokens, "token"),
                                 counted(result.rounds, "round"))},
-            {"shape", workload.describeRows()}};
+            {"shape", workload.describeRows()},
+            {"device", result.gpus.describe()}};
   describeTokens(result.tally, rows);
   describeFabric(result.fabric, rows);
   rows.push_back({"digest", result.digest()});

@@ -49,21 +49,28 @@ std::string RoutingRule::describe() const {
 std::span<const Model> modelPresets() {
   // A softmax over the chosen logits, as in gpt-oss and Granite, is a renormalised softmax.
   static const std::vector<Model> presets{
-      {"Qwen3-30B-A3B", 2048, 128, 8},
-      {"Qwen3-235B-A22B", 4096, 128, 8},
-      {"DeepSeek-V3", 7168, 256, 8, biasedSigmoid(2.5, 8, 4)},
-      {"DeepSeek-V4-Flash", 4096, 256, 6, {.scoring = Scoring::kSqrtSoftplus, .bias = true, .scale = 1.5}},
-      {"Mixtral-8x7B", 4096, 8, 2},
-      {"gpt-oss-20b", 2880, 32, 4},
-      {"gpt-oss-120b", 2880, 128, 4},
-      {"Kimi-K2", 7168, 384, 8, biasedSigmoid(2.827)},
-      {"GLM-4.5", 5120, 160, 8, biasedSigmoid(2.5)},
-      {"GLM-4.5-Air", 4096, 128, 8, biasedSigmoid(1)},
-      {"OLMoE-1B-7B", 2048, 64, 8, {.renormalise = false}},
-      {"Granite-1B-A400M", 1024, 32, 8},
-      {"Granite-3B-A800M", 1536, 40, 8},
+      {"Qwen3-30B-A3B", 2048, 128, 8, {}, 48, 32},
+      {"Qwen3-235B-A22B", 4096, 128, 8, {}, 94, 64},
+      {"DeepSeek-V3", 7168, 256, 8, biasedSigmoid(2.5, 8, 4), 61, 128, 3},
+      {"DeepSeek-V4-Flash", 4096, 256, 6, {.scoring = Scoring::kSqrtSoftplus, .bias = true, .scale = 1.5}, 43, 64},
+      {"Mixtral-8x7B", 4096, 8, 2, {}, 32, 32},
+      {"gpt-oss-20b", 2880, 32, 4, {}, 24, 64},
+      {"gpt-oss-120b", 2880, 128, 4, {}, 36, 64},
+      {"Kimi-K2", 7168, 384, 8, biasedSigmoid(2.827), 61, 64, 1},
+      {"GLM-4.5", 5120, 160, 8, biasedSigmoid(2.5), 92, 96, 3},
+      {"GLM-4.5-Air", 4096, 128, 8, biasedSigmoid(1), 46, 96, 1},
+      {"OLMoE-1B-7B", 2048, 64, 8, {.renormalise = false}, 16, 16},
+      {"Granite-1B-A400M", 1024, 32, 8, {}, 24, 16},
+      {"Granite-3B-A800M", 1536, 40, 8, {}, 32, 24},
   };
   return presets;
+}
+
+std::optional<Model> presetNamed(std::string_view name) {
+  for (const Model& preset : modelPresets()) {
+    if (folded(preset.name) == presetKey(name)) return preset;
+  }
+  return std::nullopt;
 }
 
 Model findModel(const std::string& nameOrPath) {

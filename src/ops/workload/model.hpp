@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 namespace crossdock::ops {
 
@@ -37,9 +39,15 @@ struct Model {
   int experts = 0;
   int topk = 0;
   RoutingRule rule{};
+  /// These three are 0 if the model does not say. They matter to layouts, not to an exchange.
+  int layers = 0;
+  int heads = 0;
+  int denseLayers = 0;  ///< Those of the layers that have no experts.
 };
 
 [[nodiscard]] std::span<const Model> modelPresets();
+/// The preset that a repository's name, such as "Qwen/Qwen3-30B-A3B-Base", stands for. Touches no file.
+[[nodiscard]] std::optional<Model> presetNamed(std::string_view name);
 
 /// A preset, a Hugging Face config.json, or a folder that holds one. Throws kInvalidArgument.
 /// A preset's name may have any case and punctuation, an owner before it and a variant after it, or be cut short.

@@ -85,6 +85,14 @@ class Config {
                             path_, joined(names, " or ")));
   }
 
+  /// 0 for anything but one small count, since an exchange has no need of it and some models give a list.
+  [[nodiscard]] int countIfAny(const char* key) const {
+    const Json* value = find(key);
+    const auto whole =
+        value == nullptr ? std::nullopt : parseInteger(value->is_string() ? value->get<std::string>() : value->dump());
+    return whole && *whole > 0 && *whole <= kMaxHidden ? static_cast<int>(*whole) : 0;
+  }
+
   [[nodiscard]] std::optional<double> number(const char* key, int most) const {
     const Json* value = find(key);
     if (value == nullptr) return std::nullopt;
@@ -162,6 +170,9 @@ Model readModelConfig(const std::string& path) {
   model.topk = config.required({"num_experts_per_tok", "experts_per_token"}, std::min(kMaxTopk, model.experts));
   model.hidden = config.required({"hidden_size"}, kMaxHidden);
   model.rule = readRule(config);
+  model.layers = config.countIfAny("num_hidden_layers");
+  model.heads = config.countIfAny("num_attention_heads");
+  model.denseLayers = config.countIfAny("first_k_dense_replace");
   if (!model.rule.fits(model.experts, model.topk)) {
     rejectInput(
         fmt::format("{}: cannot choose {} of {} experts from {} of {} equal groups; check n_group and topk_group", path,

@@ -9,28 +9,33 @@
 #include "crossdock/error.hpp"
 #include "ops/memory.hpp"
 #include "ops/text.hpp"
+#include "ops/workload/devices.hpp"
 
 namespace crossdock::ops {
 namespace {
 
 constexpr std::int64_t kMaxTokens = 1 << 24;
+constexpr std::int64_t kMaxSms = 1 << 16;
 
 std::optional<Given> ifPositive(int value, const std::string& origin) {
   if (value <= 0) return std::nullopt;
   return Given{std::to_string(value), origin};
 }
 
-void resolveDevice(const Flag& flag, Settings& settings) {
-  if (settings.addChoice("device", flagOrDefault("--device", flag, "cpu"), {"cpu", "cuda"}) == "cuda") {
+void resolveDevice(const Flag& flag, Workload& workload, Settings& settings) {
+  const Given given = flag ? Given{*flag, "--device"} : Given{whyNoGpu() ? "cpu" : "cuda", "default"};
+  workload.onGpus = settings.addChoice("device", given, {"cpu", "cuda"}) == "cuda";
+  if (const auto reason = flag && workload.onGpus ? whyNoGpu() : std::nullopt) {
     throw Error(ErrorCode::kUnavailable,
-                "--device cuda is unavailable because this build has no CUDA path; use --device cpu, which tests "
-                "host memory only");
+                fmt::format("--device cuda is unavailable: {} (--device cpu tests host memory only)", *reason));
   }
-  for (const char* name : {"EP_NUM_SMS", "EP_NUM_QPS"}) {
-    if (fromVariable(name)) {
-      settings.notes.push_back(fmt::format("{} has no effect: Crossdock has no such limit to set", name));
-    }
+  if (const auto sms = fromVariable("EP_NUM_SMS"); sms && workload.onGpus) {
+    workload.maxSms = static_cast<int>(settings.addInteger("max_sms", *sms, 1, kMaxSms));
+  } else if (sms) {
+    settings.notes.emplace_back("EP_NUM_SMS has no effect on the CPU");
   }
+  if (fromVariable("EP_NUM_QPS"))
+    settings.notes.emplace_back("EP_NUM_QPS has no effect: Crossdock has no such limit to set");
 }
 
 Routing resolveRouting(const Given& given, Settings& settings) {
@@ -161,7 +166,7 @@ Workload resolveWorkload(const WorkloadFlags& flags, Settings& settings) {
   resolveFormats(flags, workload, settings);
   workload.seed = settings.addInteger("seed", flagOrDefault("--seed", flags.seed, "4242"), 0,
                                       std::numeric_limits<std::int64_t>::max());
-  resolveDevice(flags.device, settings);
+  resolveDevice(flags.device, workload, settings);
   return workload;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "crossdock/reduction.hpp"
 #include "crossdock/tensor.hpp"
@@ -28,10 +29,13 @@ struct Workload {
   Reduction reduction{};
   std::uint64_t seed = 0;
   Routing routing{};
+  bool onGpus = false;
+  std::optional<int> maxSms{};
 
   [[nodiscard]] bool isScaled() const { return dtype == DType::kFP8E4M3; }
   [[nodiscard]] int scalesPerRow() const { return isScaled() ? (hidden + kScaleBlock - 1) / kScaleBlock : 0; }
   [[nodiscard]] DType combineType() const { return isScaled() ? DType::kBF16 : dtype; }
+  [[nodiscard]] const char* deviceName() const { return onGpus ? "cuda" : "cpu"; }
   [[nodiscard]] const char* layoutName() const { return layout == Layout::kExpert ? "expert" : "rank"; }
   [[nodiscard]] const char* reductionName() const { return reduction.perRank ? "nested" : "exact"; }
 
@@ -42,7 +46,7 @@ struct Workload {
 };
 
 /// Takes each value from the first of: its flag, --model, its EP_ variable, the routing file and its default.
-/// Throws kInvalidArgument, or kUnavailable for a device that this build lacks.
+/// Throws kInvalidArgument, or kUnavailable for a device that is missing.
 [[nodiscard]] Workload resolveWorkload(const WorkloadFlags& flags, Settings& settings);
 
 /// Throws kInvalidArgument if `localRanks` of `ranks` would clearly not fit in this machine's memory.

@@ -1,0 +1,54 @@
+#include <memory>
+
+#include "command.hpp"
+#include "ops/environment/commands.hpp"
+#include "ops/environment/profile.hpp"
+#include "ops/text.hpp"
+
+namespace crossdock::cli {
+namespace {
+
+std::vector<Option> environmentOptions(ops::EnvironmentFlags& flags) {
+  return {{"Environment", "--profile", "NAME|FILE", "A built-in profile, or your own in YAML", &flags.profile},
+          {"Environment", "--source", "SCRIPT",
+           "Take over a shell script's changes to the environment; may be repeated", &flags.scripts},
+          {"Environment", "--deterministic", "", "Fill in what repeatable training needs, and refuse what prevents it",
+           &flags.deterministic},
+          {"Environment", "--root", "DIR", "Discover devices and paths under this folder instead of /", &flags.root}};
+}
+
+std::string environmentFooter() {
+  std::vector<std::vector<std::string>> rows;
+  for (const ops::Profile& profile : ops::builtInProfiles()) rows.push_back({profile.name, profile.summary});
+  return "Profiles:\n" + ops::formatTable(rows) +
+         "\nYour own settings win over a script's, and a script's over the profile's. Path lists are joined.";
+}
+
+}  // namespace
+
+Command envCommand() {
+  const auto flags = std::make_shared<ops::EnvironmentFlags>();
+  const auto format = std::make_shared<ops::Flag>();
+  std::vector<Option> options = environmentOptions(*flags);
+  options.push_back(
+      {"Output", "--format", "sh|json|k8s", "Default: sh, for eval \"$(crossdock env ...)\"", format.get()});
+  return {"env", "Print the job's environment, with each value's origin", environmentFooter(), options,
+          [flags, format](bool /*json*/, const ops::Publish& publish) {
+            return ops::printEnvironment(*flags, *format, publish);
+          }};
+}
+
+Command runCommand() {
+  const auto flags = std::make_shared<ops::EnvironmentFlags>();
+  const auto command = std::make_shared<std::vector<std::string>>();
+  return {"run",
+          "Run the command after -- in the job's environment",
+          environmentFooter(),
+          environmentOptions(*flags),
+          [flags, command](bool /*json*/, const ops::Publish& publish) {
+            return ops::runInEnvironment(*flags, *command, publish);
+          },
+          command.get()};
+}
+
+}  // namespace crossdock::cli

@@ -1,0 +1,84 @@
+#include "ops/card/card.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "ops/card/bridge_card.hpp"
+#include "ops/document/document.hpp"
+#include "ops/layout/resolve.hpp"
+#include "ops/text.hpp"
+
+namespace crossdock::ops {
+namespace {
+
+void readFields(ParallelLayout& layout, const Node& root) {
+  for (const FieldInfo& info : fields()) {
+    if (info.role == FieldRole::kInput) continue;
+    const Node* node = root.require(info.role == FieldRole::kShape ? "shape" : "layout").find(info.name);
+    if (node == nullptr) continue;
+    if (!node->isNull()) {
+      layout[info.field] = FieldValue::read(info.field, *node);
+    } else if (info.type == FieldType::kOptionalCount || info.type == FieldType::kStages) {
+      layout[info.field] = FieldValue::none(node->place().describe());
+    }
+  }
+}
+
+Card readCrossdockCard(const Node& root, const CardChoice& choice) {
+  const Node& version = root.require("format_version");
+  if (version.integer(1, std::numeric_limits<int>::max()) > kCardVersion) {
+    version.reject(fmt::format("this card has format {}, and this release reads up to {}; upgrade Crossdock",
+                               version.text(), kCardVersion));
+  }
+  if (choice.item || choice.variant) root.reject("this card records one run, so it takes no --item or --variant");
+  const Node* hardware = root.find("hardware");
+  const bool hasHardware = hardware != nullptr && !hardware->isNull();
+  if (choice.hardware && hasHardware && folded(hardware->text()) != folded(*choice.hardware)) {
+    hardware->reject(
+        fmt::format("this card is for {}, not {}", inQuotes(hardware->text()), inQuotes(*choice.hardware)));
+  }
+
+  Card card{.date = root.require("date").scalar(), .variables = Environment()};
+  if (root.require("verification").require("verdict").scalar() != "PASS") card.status = "unverified";
+  if (!hasHardware) {
+    card.hardware = choice.hardware;
+  } else if (isHardwareName(hardware->text())) {
+    card.hardware = hardware->text();
+  } else {
+    card.notes.push_back(
+        fmt::format("this release does not know the card's hardware, {}, and has not checked the layout against it",
+                    inQuotes(hardware->text())));
+  }
+  readFields(card.layout, root);
+  for (const Node& variable : root.require("environment").entries()) {
+    (*card.variables)[variable.key()] = {variable.scalar(), variable.place().describe()};
+  }
+  // A misspelt field would otherwise go unchecked without a word.
+  for (const Node& entry : root.require("layout").entries()) {
+    const auto named = [&](const FieldInfo& info) { return info.name == entry.key(); };
+    if (entry.key() == "dp" || entry.key() == "expert_dp" || std::any_of(fields().begin(), fields().end(), named))
+      continue;
+    card.notes.push_back(fmt::format("{}: this release does not know {}, and has not compared it",
+                                     entry.place().describe(), inQuotes(entry.key())));
+  }
+  return card;
+}
+
+}  // namespace
+
+bool isCrossdockCard(const Node& root) {
+  const Node* format = root.find("format");
+  return format != nullptr && format->text() == kCardFormat;
+}
+
+Card readCard(const std::string& path, const CardChoice& choice) {
+  const Node root = readYaml(path);
+  if (isCrossdockCard(root)) return readCrossdockCard(root, choice);
+  if (root.find("items") != nullptr) return readBridgeCard(root, choice);
+  root.reject(fmt::format("this is not a card: Crossdock's says \"format: {}\", and Megatron-Bridge's has \"items\"",
+                          kCardFormat));
+}
+
+}  // namespace crossdock::ops

@@ -1,0 +1,43 @@
+#pragma once
+
+// What a verification card says was verified.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ops/input/environment.hpp"
+#include "ops/input/settings.hpp"
+#include "ops/layout/fields.hpp"
+
+namespace crossdock::ops {
+
+inline constexpr std::string_view kCardFormat = "crossdock-card";
+/// Fields may be added under the same version. A release opens the cards of all earlier ones.
+inline constexpr int kCardVersion = 1;
+
+struct Card {
+  std::string subject{};  ///< The part of the file that was read, if it has several.
+  std::string status = "verified";
+  std::string date{};
+  Flag hardware{};          ///< For one of Crossdock's cards, the GPU on which the recipe's layout has to be valid.
+  ParallelLayout layout{};  ///< Only what the card states.
+  /// The recipe's variables, as recordableVariables() gives them. Megatron-Bridge's cards have none.
+  std::optional<Environment> variables{};
+  std::vector<std::string> notes{};
+};
+
+/// Megatron-Bridge's cards hold many runs. Whatever is left out must leave only one, or only one that is verified.
+struct CardChoice {
+  Flag item{}, hardware{}, variant{};
+  std::int64_t world = 0;  ///< Chooses among the points of a scaling run.
+};
+
+[[nodiscard]] bool isCrossdockCard(const Node& root);
+
+/// Reads a card of either kind. Throws kInvalidArgument.
+[[nodiscard]] Card readCard(const std::string& path, const CardChoice& choice);
+
+}  // namespace crossdock::ops

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/input/settings.hpp"
+#include "ops/report.hpp"
+
+namespace crossdock::ops {
+
+struct DoctorFlags {
+  Flag profile{}, root{}, loadTimeout{}, timeout{};
+  std::vector<std::string> load{};
+  bool deterministic = false;
+  bool strict = false;
+  bool local = false;
+};
+
+/// Checks this machine and environment. Under a launcher it compares the ranks too: all of them return the same
+/// verdict, and rank 0 publishes. Throws kInvalidArgument for bad flags.
+[[nodiscard]] ExitCode runDoctor(const DoctorFlags& flags, const Publish& publish);
+
+}  // namespace crossdock::ops

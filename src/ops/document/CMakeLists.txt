@@ -1,0 +1,9 @@
+find_package(yaml-cpp REQUIRED)
+
+target_sources(crossdock_ops PRIVATE atomic_file.cpp json_reader.cpp node.cpp writers.cpp yaml_reader.cpp)
+# The target got its namespace in 0.8.
+if(TARGET yaml-cpp::yaml-cpp)
+  target_link_libraries(crossdock_ops PRIVATE yaml-cpp::yaml-cpp)
+else()
+  target_link_libraries(crossdock_ops PRIVATE yaml-cpp)
+endif()

@@ -1,0 +1,22 @@
+#pragma once
+
+// What `env` prints: the variables that were resolved, and the user's own for NCCL, libfabric and Crossdock.
+
+#include <string>
+
+#include "ops/document/node.hpp"
+#include "ops/environment/resolve.hpp"
+
+namespace crossdock::ops {
+
+/// Lines of `export`, for any POSIX shell. A secret gets only a comment.
+[[nodiscard]] std::string toShell(const Resolved& resolved);
+/// A container's `env`. A secret refers to the key of its name in the Secret "crossdock".
+[[nodiscard]] std::string toKubernetes(const Resolved& resolved);
+/// A map from each name to its value, origin and whether it is a secret, whose value is null.
+[[nodiscard]] Node toNode(const Resolved& resolved);
+
+/// The names of the variables that these print, in order.
+[[nodiscard]] std::vector<std::string> printedNames(const Resolved& resolved);
+
+}  // namespace crossdock::ops

@@ -1,0 +1,4 @@
+// A library of the job's own, which needs CALLED from another.
+
+void CALLED(void);
+void call(void) { CALLED(); }
