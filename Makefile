@@ -1,38 +1,49 @@
 # The usual jobs. Each installs the Debian or Ubuntu packages that it lacks, and says so.
 #
 #   make demo           build build/crossdock, then run the probe and a short benchmark
-#   make test           run the tests
+#   make test           run the C++ and Python tests, ruff and mypy; leaves both Python distributions in .venv
+#   make test-wheel     install the last commit as a wheel and from git, outside the checkout, and run the example
 #   make test-cluster   run the tests that need network namespaces (root)
 #   make sanitize       run the core's tests under ASan and UBSan, then under TSan
 #   make lint           check formatting and run the static analysers
-#   make bench          measure every speed and memory target; SUITE=node|memory|loopback|shaped|planning picks some
+#   make bench          measure every speed and memory target; SUITE="node python" picks some (bench/README.md)
 
 BUILD ?= build
+VENV ?= .venv
 CMAKE_FLAGS ?=
 SUITE ?=
 ROUNDS ?= 5
 
-# $(call options,TESTS,BENCH)
-options = -DCROSSDOCK_BUILD_TESTS=$(1) -DCROSSDOCK_BUILD_BENCH=$(2) $(CMAKE_FLAGS)
+# $(call options,TESTS,BENCH,PYTHON)
+options = -DCROSSDOCK_BUILD_TESTS=$(1) -DCROSSDOCK_BUILD_BENCH=$(2) -DCROSSDOCK_BUILD_PYTHON=$(3) $(CMAKE_FLAGS)
+interpreter = -DPython_EXECUTABLE="$$(cd "$(VENV)" && pwd)/bin/python"
 
-.PHONY: demo test test-cluster sanitize lint bench
+.PHONY: test-gpu bench-gpu demo test test-wheel test-cluster sanitize lint bench
 .NOTPARALLEL:
 
 demo:
 	@scripts/install-packages build
-	scripts/build "$(BUILD)" $(call options,OFF,OFF)
+	scripts/build "$(BUILD)" $(call options,OFF,OFF,OFF)
 	"$(BUILD)/crossdock" probe --ranks 2
 	"$(BUILD)/crossdock" bench --ranks 2 --tokens 128 --hidden 2048 --experts 128 --topk 8
 
 test:
-	@scripts/install-packages build test
-	scripts/build "$(BUILD)" $(call options,ON,OFF)
+	@scripts/install-packages build test python
+	scripts/python-env "$(VENV)"
+	scripts/build "$(BUILD)" $(call options,ON,OFF,ON) $(interpreter)
+	scripts/python-install "$(VENV)" "$(BUILD)"
 	ctest --test-dir "$(BUILD)" --parallel "$$(nproc)" --output-on-failure --no-tests=error
+	"$(VENV)/bin/pytest"
+	scripts/lint-python "$(VENV)"
+
+test-wheel:
+	@scripts/install-packages build python
+	scripts/test-wheel
 
 test-cluster:
 	@test "$$(id -u)" = 0 || { echo "These tests make network namespaces; run: sudo make test-cluster" >&2; exit 4; }
 	@scripts/install-packages build test cluster
-	scripts/build "$(BUILD)" $(call options,ON,OFF)
+	scripts/build "$(BUILD)" $(call options,ON,OFF,OFF)
 	tests/cluster/run "$(BUILD)"
 
 sanitize:
@@ -41,10 +52,29 @@ sanitize:
 	scripts/sanitize "$(BUILD)-tsan" thread
 
 lint:
-	@scripts/install-packages build test bench lint
-	scripts/lint "$(BUILD)-lint"
+	@scripts/install-packages build test bench lint python
+	scripts/python-env "$(VENV)"
+	scripts/lint "$(BUILD)-lint" "$(VENV)"
 
 bench:
-	@scripts/install-packages build bench
-	scripts/build "$(BUILD)" $(call options,OFF,ON)
-	bench/run.py --build "$(BUILD)" --rounds $(ROUNDS) $(SUITE)
+	@scripts/install-packages build bench python
+	scripts/python-env "$(VENV)"
+	scripts/build "$(BUILD)" $(call options,OFF,ON,ON) $(interpreter)
+	scripts/python-install "$(VENV)" "$(BUILD)"
+	bench/run.py --build "$(BUILD)" --python "$(VENV)/bin/python" --rounds $(ROUNDS) $(SUITE)
+
+require_cuda = grep -qx CROSSDOCK_HAS_CUDA:INTERNAL=ON "$(BUILD)/CMakeCache.txt" || { echo "This needs nvcc." >&2; exit 4; }
+
+test-gpu:
+	@scripts/install-packages build test
+	scripts/configure "$(BUILD)" $(call options,ON,OFF)
+	@$(require_cuda)
+	cmake --build "$(BUILD)" --parallel "$$(nproc)" --target gather-gpu-tests
+	"$(BUILD)/gpu-tests/run"
+
+bench-gpu:
+	@scripts/install-packages build
+	scripts/configure "$(BUILD)" $(call options,OFF,OFF)
+	@$(require_cuda)
+	cmake --build "$(BUILD)" --parallel "$$(nproc)" --target gather-gpu-bench
+	"$(BUILD)/gpu-bench/run"

@@ -201,6 +201,18 @@ def run_crossdock(build: Path, cluster: Cluster, shape: Shape, iterations: int, 
     return run_together(commands)
 
 
+def run_python(python: Path, task: str, shape: Shape, iterations: int) -> Report:
+    """Runs a task of python_ranks.py on two ranks of one node."""
+    program = [str(python), str(Path(__file__).with_name("python_ranks.py")), task, *_workload(shape, iterations)]
+    job = {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CROSSDOCK_THREADS": "1"}
+    cpus = cores()
+    with tempfile.TemporaryDirectory() as folder:
+        program += ["--store", f"{folder}/store"]
+        return run_together(
+            [(["taskset", "-c", str(cpus[rank % len(cpus)]), *program], job | {"RANK": str(rank)}) for rank in (0, 1)]
+        )
+
+
 def mpi_tunings(cluster: Cluster) -> list[dict[str, str]]:
     """Open MPI settings of which each is the fastest somewhere. MPI is credited with the best."""
     if len(cluster.nodes) == 1:

@@ -28,6 +28,7 @@ from contestants import (
     mpi_tunings,
     run_baseline,
     run_crossdock,
+    run_python,
     run_together,
     shaped_cluster,
 )
@@ -48,6 +49,7 @@ CROSSDOCK_OPTIONS = {
 @dataclass(frozen=True)
 class Bench:
     build: Path
+    python: Path
     rounds: int
     smoke: bool
 
@@ -59,11 +61,14 @@ class Bench:
                 reports[index].append(entrants[index]())
         return [{key: statistics.median(report[key] for report in runs) for key in runs[0]} for runs in reports]
 
-    def entrants(self, cluster: Cluster, shape: Shape, name: str) -> list[Callable[[], Report]]:
-        iterations = max(10, min(2000, 2**29 // (shape.tokens * shape.hidden * cluster.ranks**2)))
+    def sized(self, cluster: Cluster, shape: Shape) -> tuple[Shape, int]:
+        """The shape to run, and its iterations."""
         if self.smoke:
-            shape, iterations = replace(shape, tokens=1 + shape.tokens // 128), 2
-        job = (self.build, cluster, shape, iterations)
+            return replace(shape, tokens=1 + shape.tokens // 128), 2
+        return shape, max(10, min(2000, 2**29 // (shape.tokens * shape.hidden * cluster.ranks**2)))
+
+    def entrants(self, cluster: Cluster, shape: Shape, name: str) -> list[Callable[[], Report]]:
+        job = (self.build, cluster, *self.sized(cluster, shape))
         if name in CROSSDOCK_OPTIONS:
             return [partial(run_crossdock, *job, CROSSDOCK_OPTIONS[name])]
         return [
@@ -213,12 +218,46 @@ def planning_suite(bench: Bench) -> Table:
     return table
 
 
+def python_suite(bench: Bench) -> Table:
+    if not bench.python.exists():
+        raise BenchError(f"there is no {bench.python}; run `make bench`, or give --python")
+    table = Table("From Python, two ranks", "Against")
+    # Starting torch takes seconds, so a smoke test does it for one shape.
+    for shape in [Shape(*size) for size in SIZES[: 1 if bench.smoke else None]]:
+        print(f"measuring {shape}: Python, C++", file=sys.stderr)
+        from_python = partial(run_python, bench.python, "race", *bench.sized(ONE_NODE, shape))
+        times, cpp = bench.take_turns([from_python, *bench.entrants(ONE_NODE, shape, "exact")])
+        native, bare = times["native"], time_of(cpp)
+        table.add("time over the C++ round trip", shape, show_time(native), show_time(bare), native / bare)
+        # Larger round trips vary by far more than the target from one run to the next.
+        if shape.tokens <= 128:
+            cost = native - bare
+            table.add("Python's cost", shape, show_time(cost), show_time(40), cost / 40, most=1)
+        for measure, ours, theirs, least in [
+            ("speed over Gloo, native, in place", "native", "gloo", 15),
+            ("speed over Gloo, native, ordinary tensor", "native_ordinary", "gloo", 10),
+            ("speed over Gloo, deep_ep, in place", "deep_ep", "gloo_unweighted", 15),
+            ("speed over Gloo, deep_ep, ordinary tensor", "deep_ep_ordinary", "gloo_unweighted", 10),
+            ("speed over Gloo with a fused sum, native, in place", "native", "gloo_fused", None),
+        ]:
+            table.add_speedup(measure, shape, {"round_trip_us": times[ours]}, {"round_trip_us": times[theirs]}, least)
+
+    shape, steps = (Shape(2, 2048), 10) if bench.smoke else (Shape(128, 2048), 2000)
+    print(f"measuring {shape}: memory over {steps} training steps", file=sys.stderr)
+    memory = run_python(bench.python, "train", shape, steps)
+    late, early = memory["late_bytes"], memory["early_bytes"]
+    measure = f"memory after {steps} training steps, over that after warm-up"
+    table.add(measure, shape, show_bytes(late), show_bytes(early), late / early, most=1.01)
+    return table
+
+
 SUITES = {
     "node": node_suite,
     "memory": memory_suite,
     "loopback": loopback_suite,
     "shaped": shaped_suite,
     "planning": planning_suite,
+    "python": python_suite,
 }
 
 
@@ -232,6 +271,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
     parser.add_argument("--build", type=Path, default=Path("build"), help="the build folder")
+    parser.add_argument("--python", type=Path, default=Path(".venv/bin/python"), help="has both distributions")
     parser.add_argument("--rounds", type=int, default=5, help="the turns that each contestant gets")
     parser.add_argument("--smoke", action="store_true", help="only show that everything runs, on a few tokens")
     arguments = parser.parse_args()
@@ -250,7 +290,8 @@ def main() -> int:
 
     # An exception, unlike the default action, stops the contestants and removes the namespaces.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    bench = Bench(arguments.build.resolve(), 1 if arguments.smoke else arguments.rounds, arguments.smoke)
+    rounds = 1 if arguments.smoke else arguments.rounds
+    bench = Bench(arguments.build.resolve(), arguments.python.absolute(), rounds, arguments.smoke)
     print(f"{describe_machine()}. BF16, 128 experts, top-8, round trip; rounds: {bench.rounds}.")
     try:
         for name in names:

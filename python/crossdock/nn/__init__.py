@@ -1,0 +1,25 @@
+"""A ready expert-parallel layer, and what it takes to train and save a model that has some."""
+
+from crossdock.nn.experts import Experts, SwiGLU
+from crossdock.nn.moe import MoE
+from crossdock.nn.parallel import (
+    average_gradients,
+    broadcast_parameters,
+    expert_parameters,
+    full_state_dict,
+    load_full_state_dict,
+)
+from crossdock.nn.router import Router, Routing
+
+__all__ = [
+    "Experts",
+    "MoE",
+    "Router",
+    "Routing",
+    "SwiGLU",
+    "average_gradients",
+    "broadcast_parameters",
+    "expert_parameters",
+    "full_state_dict",
+    "load_full_state_dict",
+]

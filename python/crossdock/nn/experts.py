@@ -1,0 +1,93 @@
+"""SwiGLU feed-forward networks: down(silu(gate(x)) x up(x)). Gate and up are one matrix, with the gate's rows first."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from crossdock.exchange import Exchange
+from crossdock.nn._grouped import grouped_linear
+from crossdock.nn._initial import draw_seed, fill, require_positive
+from crossdock.route import Dispatched
+
+
+def _activate(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+class SwiGLU(nn.Module):
+    """One network that every rank has, such as a shared expert."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive(hidden_size=hidden_size, intermediate_size=intermediate_size)
+        self.seed = draw_seed() if seed is None else seed
+        self.gate_up = nn.Parameter(torch.empty(2 * intermediate_size, hidden_size, device=device, dtype=dtype))
+        self.down = nn.Parameter(torch.empty(hidden_size, intermediate_size, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        fill(self.gate_up, self.seed, "shared gate_up")
+        fill(self.down, self.seed, "shared down")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(_activate(F.linear(x, self.gate_up)), self.down)
+
+
+class Experts(nn.Module):
+    """This rank's share of an exchange's experts, which may be none.
+
+    An expert's initial values depend on `seed` and its global id alone.
+    """
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        seed: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive(hidden_size=hidden_size, intermediate_size=intermediate_size)
+        self.exchange = exchange
+        #: The global id of each expert here.
+        self.ids = exchange.local_experts
+        self.seed = draw_seed() if seed is None else seed
+        count = len(self.ids)
+        self.gate_up = nn.Parameter(torch.empty(count, 2 * intermediate_size, hidden_size, device=device, dtype=dtype))
+        self.down = nn.Parameter(torch.empty(count, hidden_size, intermediate_size, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for index, expert in enumerate(self.ids):
+            fill(self.gate_up[index], self.seed, f"{expert} gate_up")
+            fill(self.down[index], self.seed, f"{expert} down")
+
+    def forward(self, got: Dispatched, expert_stride: int | None = None) -> Tensor:
+        """`got` is in the expert layout, dispatched with this `expert_stride`, and without alignment or capacity."""
+        rows = got.rows
+        gate_up, down = self.gate_up.to(rows.dtype), self.down.to(rows.dtype)
+        if expert_stride is None:
+            inner = _activate(grouped_linear(self.exchange, got.route, rows, gate_up, last=False))
+            return grouped_linear(self.exchange, got.route, inner, down, last=True)
+        # Fixed shapes, and nothing is read on the host. The tails are undefined, and must not reach a gradient.
+        used = torch.arange(expert_stride, device=rows.device) < got.counts.unsqueeze(1)
+        batches = torch.where(used.unsqueeze(2), rows.view(len(self.ids), expert_stride, rows.shape[1]), 0)
+        return torch.bmm(_activate(torch.bmm(batches, gate_up.mT)), down.mT).flatten(0, 1)
+
+    def extra_repr(self) -> str:
+        _, hidden, intermediate = self.down.shape
+        return f"{len(self.ids)} of {self.exchange.num_experts}, hidden_size={hidden}, intermediate_size={intermediate}"

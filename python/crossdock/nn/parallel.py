@@ -1,0 +1,169 @@
+"""Data parallelism and checkpoints for a model whose `Experts` are sharded and whose other parameters are replicated.
+
+`group` holds all ranks that train the model, and None is the default group. Where it spans several exchanges' worth of
+ranks, `expert_group` holds those that have the same experts as this rank. All but the loader are collective.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from crossdock.engine import Group
+from crossdock.nn.experts import Experts
+
+_BUCKET_BYTES = 32 << 20
+
+
+def _sharded(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, Experts]]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Experts):
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                yield name, parameter, module
+
+
+def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The parameters that differ between the ranks of an exchange."""
+    return list({id(parameter): parameter for _, parameter, _ in _sharded(model)}.values())
+
+
+def _replicated(model: nn.Module) -> list[nn.Parameter]:
+    sharded = {id(parameter) for parameter in expert_parameters(model)}
+    return [parameter for parameter in model.parameters() if id(parameter) not in sharded]
+
+
+def _size(group: dist.ProcessGroup | None) -> int:
+    return dist.get_world_size(group) if dist.is_initialized() else 1
+
+
+def _check_groups(model: nn.Module, group: dist.ProcessGroup | None, expert_group: dist.ProcessGroup | None) -> None:
+    copies = 1 if expert_group is None else _size(expert_group)
+    for _, _, experts in _sharded(model):
+        if experts.exchange.size * copies != _size(group):
+            raise ValueError(
+                f"group has {_size(group)} ranks, but the exchange has {experts.exchange.size} and expert_group "
+                f"{copies}; give as expert_group the ranks that have the same experts as this one"
+            )
+
+
+def _broadcast(tensor: Tensor, source: int, group: dist.ProcessGroup | None) -> None:
+    if _size(group) > 1 and tensor.numel() > 0:
+        packed = tensor.detach().contiguous()
+        dist.broadcast(packed, dist.get_process_group_ranks(group or dist.group.WORLD)[source], group)
+        tensor.detach().copy_(packed)
+
+
+def broadcast_parameters(
+    model: nn.Module, group: dist.ProcessGroup | None = None, expert_group: dist.ProcessGroup | None = None
+) -> None:
+    """Gives all ranks the replicated parameters and the buffers of the group's first rank, and likewise the experts."""
+    _check_groups(model, group, expert_group)
+    for tensor in chain(_replicated(model), model.buffers()):
+        _broadcast(tensor, 0, group)
+    if expert_group is not None:
+        for parameter in expert_parameters(model):
+            _broadcast(parameter, 0, expert_group)
+
+
+@torch.no_grad()
+def average_gradients(
+    model: nn.Module, group: dist.ProcessGroup | None = None, expert_group: dist.ProcessGroup | None = None
+) -> None:
+    """Turns each rank's gradients into those of the mean of all ranks' losses. Call it once before each step.
+
+    An expert's gradient already is a sum over the tokens of its exchange's ranks, so it is only divided.
+    """
+    _check_groups(model, group, expert_group)
+    ranks = _size(group)
+    if ranks == 1:
+        return
+    _sum_gradients(_replicated(model), group)
+    if expert_group is not None:
+        _sum_gradients(expert_parameters(model), expert_group)
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad /= ranks
+
+
+def _sum_gradients(parameters: Sequence[nn.Parameter], group: dist.ProcessGroup | None) -> None:
+    """A gradient that only some ranks have counts as zero on the others. One that none has stays None."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if not trained:
+        return
+    users = torch.tensor([p.grad is not None for p in trained], dtype=torch.int32, device=trained[0].device)
+    dist.all_reduce(users, group=group)
+    grads = []
+    for parameter, used in zip(trained, users.tolist(), strict=True):
+        if used:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            grads.append(parameter.grad)
+    for bucket in _buckets(grads):
+        flat = torch.cat([grad.flatten() for grad in bucket])
+        dist.all_reduce(flat, group=group)
+        for grad, total in zip(bucket, torch.split(flat, [grad.numel() for grad in bucket]), strict=True):
+            grad.copy_(total.view(grad.shape))
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Runs of one dtype and device."""
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and (size > _BUCKET_BYTES or (tensor.dtype, tensor.device) != (bucket[0].dtype, bucket[0].device)):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """On every rank, a copy on the host of `state_dict()` as one process with all experts would have it."""
+    sharded = {name: (parameter, experts) for name, parameter, experts in _sharded(model)}
+    state = {}
+    for name, value in model.state_dict().items():
+        if name in sharded:
+            state[name] = _gather(*sharded[name])
+        else:
+            state[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+    return state
+
+
+def _gather(parameter: Tensor, experts: Experts) -> Tensor:
+    exchange = experts.exchange
+    group = exchange.group
+    if experts.ids != exchange.local_experts:
+        raise ValueError(
+            "the exchange's placement has changed, so the layer no longer holds the experts that it places"
+        )
+    if exchange.size > 1 and (isinstance(group, Group) or _size(group) != exchange.size):
+        raise ValueError("the exchange's ranks are not those of a torch.distributed group, so they cannot gather")
+    full = torch.empty(exchange.num_experts, *parameter.shape[1:], dtype=parameter.dtype, device="cpu")
+    for owner in range(exchange.size):
+        ids = exchange.placement.experts_of(owner)
+        shard = parameter.detach() if owner == exchange.rank else parameter.new_empty(len(ids), *parameter.shape[1:])
+        if exchange.size > 1 and not isinstance(group, Group):
+            _broadcast(shard, owner, group)
+        full[ids] = shard.cpu()
+    return full
+
+
+def load_full_state_dict(model: nn.Module, state: Mapping[str, Any], strict: bool = True) -> Any:
+    """`load_state_dict` for a full state dict, from any number of ranks. Each rank takes its own experts."""
+    local = dict(state)
+    for name, _, experts in _sharded(model):
+        if name in state:
+            if len(state[name]) != experts.exchange.num_experts:
+                raise ValueError(
+                    f"{name} has {len(state[name])} experts; give all {experts.exchange.num_experts}, "
+                    "as full_state_dict returns them"
+                )
+            local[name] = state[name][list(experts.ids)]
+    return model.load_state_dict(local, strict)

@@ -1,0 +1,349 @@
+"""V1's low-latency mode. R is the number of ranks, L of local experts, and M the most tokens of a rank.
+
+On the CPU a call with a hook runs in the background, on copies of its inputs, and the hook fills the outputs. On a GPU
+it runs on the communication stream, and the hook makes the current stream wait.
+
+On the CPU such a call's error comes from its hook on every rank, the one at fault included. Had that rank raised at
+once, it would skip calls that the others have already sent, and different batches would pair from then on. On a GPU
+the engine drops those calls instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from crossdock.engine import Dispatched, Pending
+from crossdock.errors import BrokenExchangeError, Error, OutOfMemoryError
+from crossdock.kernels import ScaleFormat, quantize_fp8
+from deep_ep._adapter import checks, tables
+from deep_ep._adapter.arrivals import Arrivals, Hook, Routing, copy_filled
+from deep_ep._adapter.base import BufferBase
+from deep_ep._adapter.call import Call
+from deep_ep._adapter.checks import Payload
+from deep_ep._adapter.link import Link
+from deep_ep._adapter.masks import Masks
+from deep_ep.utils.event import EventOverlap
+
+Handle = tuple[Tensor, Tensor, int, int, int]
+MaybeHook = Callable[[], None] | None
+
+_NAMES = {
+    "about dtype": "about the dtype of x, or about use_fp8",
+    "about scales dtype": "about use_ue8m0",
+    "expert_ids": "topk_idx",
+    "expert_stride": "ranks x num_max_dispatch_tokens_per_rank",
+    "max_tokens": "num_max_dispatch_tokens_per_rank",
+}
+_POCKET = tables.Pocket(Routing, {5: 0}, "low_latency_dispatch")
+
+
+class LowLatencyMode(BufferBase):
+    #: With `enable_shrink`.
+    _masks: Masks | None
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
+    ) -> tuple[Payload, Tensor, Handle, EventOverlap, MaybeHook]:
+        """Sends `x` [T, hidden] to a block of R x M rows per expert, quantised to FP8 unless `use_fp8` is off.
+
+        Returns (recv_x, recv_count, handle, event, hook). The inputs may be reused once this returns. With
+        `return_recv_hook` it does not wait for other ranks, and the results are valid after `hook()`.
+        """
+        link = self._link_for(x)
+        engine, device, stats = link.engine, link.device, cumulative_local_expert_recv_stats
+        in_background = return_recv_hook and link.on_host
+        with Call(link, _NAMES) as call:
+            try:
+                self._apply_masks(link)
+                tokens, hidden = checks.tensor("x", x, device, checks.SUMMABLE, "tokens", "hidden").shape
+                ids = checks.tensor("topk_idx", topk_idx, device, checks.IDS, tokens, "topk").clone()
+                most = checks.integer("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, 0)
+                experts = link.experts(checks.integer("num_experts", num_experts, 1))
+                if stats is not None:
+                    checks.tensor("cumulative_local_expert_recv_stats", stats, device, checks.IDS, experts.local)
+                checks.absent("use_nvfp4", use_nvfp4 or None, "NVFP4 quantisation is not implemented")
+                charge = _meter(link, "dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats)
+                rows, scales = _quantize(x, round_scale, use_ue8m0) if use_fp8 else (x, None)
+                if return_recv_hook and not use_fp8:
+                    rows = x.clone()
+                call.start(async_finish or (return_recv_hook and not link.on_host), inputs=(rows, scales, ids, stats))
+                shape = (experts.local, link.size * most, hidden)
+                arrivals, routing = Arrivals(link, *shape[:2], scales), Routing(link, ids, shape)
+                recv_rows = rows.new_empty(shape) if in_background else None
+            except Exception as error:
+                if in_background:
+                    call.start(async_finish)
+                    return _failed_dispatch(call, use_fp8, engine.refuse_async(error).wait)
+                call.refuse(error)
+
+            options: dict[str, Any] = {
+                "scales": scales,
+                "expert_stride": shape[1],
+                "max_tokens": most,
+                "placement": experts.placement,
+                "masked": self._masks is not None,
+                # Copying the blocks would commit all their memory, and only training resizes what it receives.
+                "copy_rows": False,
+            }
+
+            def arrive(got: Dispatched) -> None:
+                arrivals.fill(got)
+                if stats is not None:
+                    stats.add_(arrivals.counts)
+                charge()
+                routing.planned, routing.hook = got.route, None
+
+            if recv_rows is None:
+                got = self._run(link, lambda: engine.dispatch(rows, ids, **options))
+                recv_rows = got.rows.view(shape)
+                arrive(got)
+            else:
+                target, must_wait = recv_rows, self._masks is not None and self._masks.may_rejoin(engine)
+
+                def send() -> Pending[Dispatched]:
+                    pending = engine.dispatch_async(rows, ids, **options)
+                    try:
+                        if must_wait:
+                            pending.wait()
+                    except Error as error:
+                        if error.breaks_exchange:
+                            raise
+                    return pending
+
+                def receive() -> None:
+                    got = pending.wait()
+                    copy_filled(target, got.rows.view(shape), got.route)
+                    arrive(got)
+
+                try:
+                    pending = self._run(link, send)
+                except Error as error:
+                    if error.breaks_exchange:
+                        raise
+                    return _failed_dispatch(call, use_fp8, partial(_raise, error))
+                routing.hook = Hook(receive, _NAMES)
+
+            recv_x = recv_rows if arrivals.scales is None else (recv_rows, arrivals.scales)
+            handle = (_POCKET.put(arrivals.sources.detach(), routing), arrivals.ranges, most, hidden, experts.total)
+            event = call.finish(recv_x, arrivals.counts, handle)
+            hook = routing.hook or _stream_hook(call) if return_recv_hook else None
+            return recv_x, arrivals.counts, handle, event if async_finish else EventOverlap(), hook
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: Handle,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 0,
+    ) -> tuple[Tensor, EventOverlap, MaybeHook]:
+        """Weights the rows of `x` [L, R x M, hidden] by the source's own `topk_weights`, and sums them in slot order.
+
+        Returns (combined_x, event, hook). Hooks and inputs are as in `low_latency_dispatch`.
+        """
+        link = self._link_for(x)
+        engine, device = link.engine, link.device
+        in_background = return_recv_hook and link.on_host
+        with Call(link, _NAMES) as call:
+            try:
+                self._apply_masks(link)
+                routing = self._routing_of(handle)
+                route, (local, block, _) = routing.route(), routing.shape
+                rows = checks.tensor("x", x, device, checks.SUMMABLE, local, block, "hidden")
+                if zero_copy:
+                    if routing.combine_buffer is None:
+                        raise ValueError("zero_copy is set, but get_next_low_latency_combine_buffer(handle) was not")
+                    rows = routing.combine_buffer
+                hidden = rows.shape[2]
+                weights = _weights_of(link, routing.ids, topk_idx, topk_weights)
+                checks.absent("overlap", overlap or None, "waiting for a running kernel's signals is not implemented")
+                charge = _meter(link, "combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
+                if out is None:
+                    out = rows.new_empty((route.tokens, hidden))
+                checks.tensor("out", out, device, (rows.dtype,), route.tokens, hidden)
+                if in_background and not zero_copy:
+                    copy = engine.empty_for(route, hidden, rows.dtype).view(rows.shape)
+                    copy_filled(copy, rows, route)
+                    rows = copy
+                rows = rows.reshape(local * block, hidden)
+                # A GPU does not tell which rows to copy, so x can be reused only if the current stream reads it.
+                overlapped = (zero_copy and not link.on_host) if return_recv_hook else False
+                call.start(async_finish or overlapped, inputs=(rows, weights, out))
+            except Exception as error:
+                if in_background:
+                    call.start(async_finish)
+                    refusal = Hook(engine.refuse_async(error).wait, _NAMES)
+                    return torch.empty((0, 0), device=device), call.finish(), refusal
+                call.refuse(error)
+
+            if in_background:
+                pending = engine.combine_async(rows, route, weights, out=out)
+
+                def receive() -> None:
+                    pending.wait()
+                    charge()
+
+                return out, call.finish(), Hook(receive, _NAMES)
+            engine.combine(rows, route, weights, out=out)
+            charge()
+            event = call.finish()
+            return out, event if async_finish else EventOverlap(), _stream_hook(call) if return_recv_hook else None
+
+    def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
+        """BF16 [L, R x M, hidden], which this handle's combines with `zero_copy` read where it lies.
+
+        This is local, unless it fails. Then it stands in for this rank's combine, so that all ranks raise.
+        """
+        link = self._link()
+        try:
+            routing = self._routing_of(handle)
+            route, hidden = routing.route(), routing.shape[2]
+            try:
+                rows = link.engine.empty_for(route, hidden, torch.bfloat16)
+            except OutOfMemoryError:
+                # If the rows cannot be staged either, combine says so on all ranks.
+                rows = torch.empty((route.rows, hidden), dtype=torch.bfloat16, device=link.device)
+        except Exception as error:
+            with Call(self._link_for(None), _NAMES) as call:
+                self._apply_masks(call.link)
+                call.refuse(error)
+        routing.combine_buffer = rows.view(routing.shape)
+        return routing.combine_buffer
+
+    def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
+        """Nothing needs cleaning. With `enable_shrink` this is a roll call, which masks the ranks that are silent."""
+        link = self._link()
+        if self._masks is not None:
+            with link.lock:
+                nothing = torch.empty((0, 1), dtype=torch.int32, device=link.device)
+                self._masks.run(link.engine, lambda: link.engine.dispatch(nothing, nothing, capacity=0, masked=True))
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """Local. A rank that was really left out comes back when every rank has lifted all its masks."""
+        link, masks = self._link(), self._shrinking()
+        if checks.integer("rank_to_mask", rank_to_mask, 0) >= link.size:
+            raise ValueError(f"rank_to_mask is {rank_to_mask}; give a rank from 0 to {link.size - 1}")
+        with link.lock:
+            masks.update(int(rank_to_mask), bool(mask))
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """Fills `mask_status` [R] with 1 for each masked rank, and 0 for the others."""
+        link, masks = self._link(), self._shrinking()
+        checks.tensor("mask_status", mask_status, getattr(mask_status, "device", link.device), None, link.size)
+        with link.lock:
+            with contextlib.suppress(BrokenExchangeError):
+                link.engine.synchronize()
+            masked = masks.current(link.engine)
+        mask_status.copy_(torch.tensor([rank in masked for rank in range(link.size)], device="cpu"))
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        for rank in range(self._link().size):
+            self.low_latency_update_mask_buffer(rank, False)
+
+    def _shrinking(self) -> Masks:
+        if self._masks is None:
+            raise RuntimeError("rank masks need a buffer that was built with enable_shrink=True")
+        return self._masks
+
+    def _apply_masks(self, link: Link) -> None:
+        """Before anything that may be refused, since a refusal too waits for every rank that is not masked."""
+        if self._masks is not None:
+            self._masks.apply(link.engine)
+
+    def _run(self, link: Link, call: Callable[[], Any]) -> Any:
+        return call() if self._masks is None else self._masks.run(link.engine, call)
+
+    def _routing_of(self, handle: object) -> Routing:
+        routing = _POCKET.take(handle)
+        self._link().check_owns(routing.link)
+        return routing
+
+
+def _failed_dispatch(
+    call: Call, use_fp8: bool, fail: Callable[[], None]
+) -> tuple[Payload, Tensor, Handle, EventOverlap, MaybeHook]:
+    """Empty results, with a hook and a handle that raise what `fail` does."""
+    nothing = torch.empty((0, 0, 0), device=call.link.device)
+    routing = Routing(call.link, nothing, (0, 0, 0))
+    routing.hook = Hook(fail, _NAMES)
+    handle = (_POCKET.put(nothing.new_empty(0), routing), nothing, 0, 0, 0)
+    return (nothing, nothing) if use_fp8 else nothing, nothing.new_empty(0), handle, call.finish(), routing.hook
+
+
+def _raise(error: Error) -> NoReturn:
+    raise error
+
+
+def _quantize(x: Tensor, round_scale: bool, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
+    if use_ue8m0 and not round_scale:
+        raise ValueError("use_ue8m0 is set, but only powers of two have that form; set round_scale")
+    form: ScaleFormat = "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "float"
+    values, scales, _ = quantize_fp8(x, form)
+    if use_ue8m0:
+        words = scales.new_zeros((scales.shape[0], -(-scales.shape[1] // 4)), dtype=torch.int32)
+        words.view(torch.uint8)[:, : scales.shape[1]] = scales
+        return values, words
+    return values, scales
+
+
+def _weights_of(link: Link, dispatched: Tensor, topk_idx: Tensor, topk_weights: Tensor) -> Tensor:
+    """A copy of the weights, with 0 in any slot that the caller has dropped since dispatch."""
+    checks.tensor("topk_idx", topk_idx, link.device, checks.IDS, *dispatched.shape)
+    checks.tensor("topk_weights", topk_weights, link.device, checks.FP32, *dispatched.shape)
+    dropped = topk_idx == -1
+    if link.on_host and not torch.equal(topk_idx, dispatched) and not ((topk_idx == dispatched) | dropped).all():
+        raise ValueError("topk_idx selects other experts than in the handle's dispatch; give the same ids, or -1")
+    return topk_weights.masked_fill(dropped, 0)
+
+
+def _meter(link: Link, name: str, costs: Tensor | None) -> Callable[[], None]:
+    """Returns what adds to `costs` the nanoseconds that this rank has waited for each rank since now."""
+    if costs is not None:
+        checks.tensor(name, costs, link.device, (torch.int64,), link.size)
+    if costs is None or not link.on_host:
+        return lambda: None
+    before = link.engine.statistics().wait_seconds
+
+    def charge() -> None:
+        pairs = zip(link.engine.statistics().wait_seconds, before, strict=True)
+        costs.add_(costs.new_tensor([max(round((now - then) * 1e9), 0) for now, then in pairs]))
+
+    return charge
+
+
+def _stream_hook(call: Call) -> Callable[[], None]:
+    return (lambda: None) if call.done is None else call.done.current_stream_wait

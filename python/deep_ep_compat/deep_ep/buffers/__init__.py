@@ -1,0 +1,1 @@
+"""The buffers, under the module names of DeepEP 2.x."""

@@ -1,0 +1,41 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(crossdock_python NB_SUPPRESS_WARNINGS NOMINSIZE PROTECT_STACK
+  arguments.cpp exchange.cpp interpreter.cpp kernels.cpp module.cpp requests.cpp route.cpp session.cpp tensors.cpp)
+# So far it links only nanobind's own library, whose warnings are not ours to fix.
+get_target_property(nanobind_library crossdock_python LINK_LIBRARIES)
+target_compile_options(${nanobind_library} PRIVATE -w)
+# Compiled in, so that the module needs none of the libraries that the rest of the program does.
+set(ops ${PROJECT_SOURCE_DIR}/src/ops)
+target_sources(crossdock_python PRIVATE
+  determinism.cpp ${ops}/determinism/rules.cpp ${ops}/input/environment.cpp ${ops}/text.cpp)
+target_include_directories(crossdock_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
+set_target_properties(crossdock_python PROPERTIES OUTPUT_NAME _native)
+set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS CROSSDOCK_VERSION="${PROJECT_VERSION}")
+target_link_libraries(crossdock_python PRIVATE crossdock fmt::fmt)
+# The library's symbols must not meet those of another copy, or of torch's fmt, in the same process.
+target_link_options(crossdock_python PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic)
+
+# Makes the source folder importable, with PYTHONPATH=python.
+add_custom_target(python-in-place
+  COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE:crossdock_python>
+          ${PROJECT_SOURCE_DIR}/python/crossdock/$<TARGET_FILE_NAME:crossdock_python>
+  DEPENDS crossdock_python)
+
+if(NOT CROSSDOCK_BUILD_PROGRAM)
+  message(FATAL_ERROR "The Python package includes the program; set CROSSDOCK_BUILD_PROGRAM")
+endif()
+cmake_path(GET Python_EXECUTABLE PARENT_PATH python_bin)
+find_program(CROSSDOCK_PATCHELF patchelf HINTS ${python_bin} REQUIRED)
+file(GENERATE OUTPUT bundle.cmake CONTENT "
+set(EXTENSION [[$<TARGET_FILE:crossdock_python>]])
+set(PROGRAM [[$<TARGET_FILE:crossdock_program>]])
+set(LAUNCHER [[${PROJECT_SOURCE_DIR}/python/_crossdock_command.py]])
+set(PATCHELF [[${CROSSDOCK_PATCHELF}]])
+set(STRIP [[${CMAKE_STRIP}]])
+include([[${PROJECT_SOURCE_DIR}/cmake/Bundle.cmake]])
+")
+install(SCRIPT ${CMAKE_CURRENT_BINARY_DIR}/bundle.cmake COMPONENT python EXCLUDE_FROM_ALL)

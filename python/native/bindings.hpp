@@ -1,0 +1,13 @@
+#pragma once
+
+// Each adds its part to the module. python/crossdock/_native.pyi describes the result.
+
+#include "interpreter.hpp"
+
+namespace crossdock::python {
+
+void bindDeterminism(nb::module_& module);
+void bindExchange(nb::module_& module);
+void bindKernels(nb::module_& module);
+
+}  // namespace crossdock::python
