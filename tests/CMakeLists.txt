@@ -5,8 +5,8 @@ include(GoogleTest)
 function(crossdock_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL;ENVIRONMENT" "SOURCES;USES")
   add_executable(${name} ${arg_SOURCES})
-  # Tests are slow to compile and spend their time in the library.
-  target_compile_options(${name} PRIVATE -O1)
+  # Tests are slow to optimise and spend their time in the library.
+  target_compile_options(${name} PRIVATE -O0)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE ${arg_USES} GTest::gmock GTest::gtest_main fmt::fmt)
   if(arg_ENVIRONMENT)

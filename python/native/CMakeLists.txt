@@ -14,7 +14,7 @@ target_sources(crossdock_python PRIVATE
   determinism.cpp ${ops}/determinism/rules.cpp ${ops}/input/environment.cpp ${ops}/text.cpp)
 target_include_directories(crossdock_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(crossdock_python PROPERTIES OUTPUT_NAME _native)
-set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS CROSSDOCK_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(crossdock_python PRIVATE CROSSDOCK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(crossdock_python PRIVATE crossdock fmt::fmt)
 # The library's symbols must not meet those of another copy, or of torch's fmt, in the same process.
 target_link_options(crossdock_python PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic)

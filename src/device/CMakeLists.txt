@@ -4,6 +4,8 @@ include(${PROJECT_SOURCE_DIR}/cmake/Cuda.cmake)
 crossdock_layer(crossdock_device
   SOURCES cpu.cpp cpu_arithmetic.cpp cuda/current_stream.cpp kernels.cpp rows.cpp store_tuner.cpp transforms.cpp
   USES crossdock_base hwy::hwy ${CMAKE_DL_LIBS})
+# Highway includes these once per instruction set.
+set_source_files_properties(rows.cpp transforms.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(CROSSDOCK_HAS_CUDA)
   crossdock_use_cuda(crossdock_device)

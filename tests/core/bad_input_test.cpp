@@ -7,9 +7,9 @@
 namespace crossdock::test {
 namespace {
 
-constexpr int kRanks = 4;
-constexpr int kExperts = 12;
-constexpr std::int64_t kTokens = 5;
+constexpr int kGoodRanks = 4;
+constexpr int kGoodExperts = 12;
+constexpr std::int64_t kGoodTokens = 5;
 
 /// A good call of each kind, which one rank spoils.
 struct Arguments {
@@ -47,7 +47,7 @@ void makeCall(HostExchange& exchange, const Arguments& a, bool async) {
   }
 }
 
-Batch goodBatch() { return Batch::routed({.tokens = std::vector<int>(kRanks, kTokens)}, {0, 4, 6, 7, 10, 11}); }
+Batch goodBatch() { return Batch::routed({.tokens = std::vector<int>(kGoodRanks, kGoodTokens)}, {0, 4, 6, 7, 10, 11}); }
 
 /// Each rank in turn is the culprit, in blocking and asynchronous calls.
 void expectRefused(Rank& rank, HostExchange& exchange, CallKind kind, ErrorCode code,
@@ -57,7 +57,7 @@ void expectRefused(Rank& rank, HostExchange& exchange, CallKind kind, ErrorCode 
   for (int turn = 0; turn < 2 * std::ssize(mistakes); ++turn) {
     const Mistake& mistake = mistakes[turn / 2];
     SCOPED_TRACE("mistake " + std::to_string(turn / 2));
-    const int culprit = (turn / 2 + turn % 2) % kRanks;
+    const int culprit = (turn / 2 + turn % 2) % kGoodRanks;
     Arguments arguments{trip.x(), trip.ids().clone(), options, got.route, {}, trip.expertRows(), {}, kind};
     if (rank.rank() == culprit) mistake.spoil(arguments);
     const Error error = commonErrorOf(rank, [&] { makeCall(exchange, arguments, turn % 2 == 1); });
@@ -76,19 +76,20 @@ Tensor floats(std::int64_t rows, std::int64_t cols) { return zeros(DType::kFP32,
 ON_EVERY_WIRE(BadInput);
 
 TEST_P(BadInput, H12IdsOutOfRange) {
-  run(kRanks, [](Rank& rank) {
+  run(kGoodRanks, [](Rank& rank) {
     std::vector<Mistake> mistakes;
-    for (const std::int64_t id : {std::int64_t{kExperts}, std::int64_t{-2}, (std::int64_t{1} << 32) + 1, INT64_MIN}) {
+    for (const std::int64_t id :
+         {std::int64_t{kGoodExperts}, std::int64_t{-2}, (std::int64_t{1} << 32) + 1, INT64_MIN}) {
       mistakes.push_back({[id](Arguments& a) { setId(a.ids, 3, 5, id); }, {"token 3", "slot 5", std::to_string(id)}});
     }
-    HostExchange exchange = rank.exchange(kExperts);
+    HostExchange exchange = rank.exchange(kGoodExperts);
     expectRefused(rank, exchange, CallKind::kDispatch, ErrorCode::kInvalidArgument, mistakes);
   });
 }
 
 TEST_P(BadInput, ToDispatch) {
-  run(kRanks, [](Rank& rank) {
-    HostExchange exchange = rank.exchange(kExperts);
+  run(kGoodRanks, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(kGoodExperts);
     expectRefused(
         rank, exchange, CallKind::kDispatch, ErrorCode::kInvalidArgument,
         {{[](Arguments& a) { a.x.data = nullptr; }, {"x", "null"}},
@@ -113,27 +114,28 @@ TEST_P(BadInput, ToDispatch) {
          {[](Arguments& a) { a.dispatch = {.alignment = 8, .expertStride = 30}; }, {"expertStride", "30", "8"}},
          {[](Arguments& a) { a.dispatch = {.capacity = 90, .expertStride = 30}; }, {"expertStride", "capacity"}},
          {[](Arguments& a) { a.dispatch = {.layout = Layout::kRank, .expertStride = 30}; }, {"expertStride", "layout"}},
-         {[](Arguments& a) { a.dispatch.placement = Placement::blocks(kExperts, 7); }, {"placement", "7", "4"}},
+         {[](Arguments& a) { a.dispatch.placement = Placement::blocks(kGoodExperts, 7); }, {"placement", "7", "4"}},
          {[](Arguments& a) { a.kind = CallKind::kRefusal; }, {"the gate {0} gave 100%s NaN"}}});
   });
 }
 
 TEST_P(BadInput, H14MoreTokensThanTheCap) {
-  run(kRanks, [](Rank& rank) {
-    HostExchange exchange = rank.exchange(kExperts);
+  run(kGoodRanks, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(kGoodExperts);
     const auto addTokens = [](Arguments& a) {
       a.x = zeros(DType::kBF16, 9, 128);
       a.ids = repeatedIds(9, {-1, -1, -1, -1, -1, -1});
     };
     expectRefused(rank, exchange, CallKind::kDispatch, ErrorCode::kInvalidArgument,
-                  {{addTokens, {"maxTokens", "9", "5"}}}, {.expertStride = kRanks * kTokens, .maxTokens = kTokens});
+                  {{addTokens, {"maxTokens", "9", "5"}}},
+                  {.expertStride = kGoodRanks * kGoodTokens, .maxTokens = kGoodTokens});
   });
 }
 
 TEST_P(BadInput, ToRepeatedDispatchAndCombine) {
-  run(kRanks, [](Rank& rank) {
-    HostExchange exchange = rank.exchange(kExperts);
-    HostExchange other = rank.exchange(kExperts);
+  run(kGoodRanks, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(kGoodExperts);
+    HostExchange other = rank.exchange(kGoodExperts);
     const Route foreign = RoundTrip(other, goodBatch()).dispatch().route;
     const Mistake foreignRoute{[&](Arguments& a) { a.route = foreign; }, {"route"}};
     const Mistake noRoute{[](Arguments& a) { a.route = {}; }, {"route"}};
@@ -169,9 +171,9 @@ TEST_P(BadInput, ToRepeatedDispatchAndCombine) {
 }
 
 TEST_P(BadInput, H20RanksDisagreeAboutADispatch) {
-  run(kRanks, [](Rank& rank) {
-    HostExchange exchange = rank.exchange(kExperts);
-    const Placement scattered({0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3}, kRanks);
+  run(kGoodRanks, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(kGoodExperts);
+    const Placement scattered({0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3}, kGoodRanks);
     expectRefused(
         rank, exchange, CallKind::kDispatch, ErrorCode::kMismatch,
         {{[](Arguments& a) { a.x = zeros(DType::kBF16, 5, 256); }, {"hidden|width|columns", "128", "256"}},
@@ -184,7 +186,7 @@ TEST_P(BadInput, H20RanksDisagreeAboutADispatch) {
          {[](Arguments& a) { a.dispatch.scales = floats(5, 1); }, {"scales"}},
          {[](Arguments& a) { a.dispatch.weights = floats(5, 6); }, {"weights"}},
          {[](Arguments& a) { a.dispatch.masked = true; }, {"masked"}},
-         {[](Arguments& a) { a.dispatch.placement = Placement::blocks(24, kRanks); }, {"numExperts", "24", "12"}},
+         {[](Arguments& a) { a.dispatch.placement = Placement::blocks(24, kGoodRanks); }, {"numExperts", "24", "12"}},
          {[&](Arguments& a) { a.dispatch.placement = scattered; }, {"placement"}},
          {[](Arguments& a) { a.kind = CallKind::kCombine; }, {"dispatch", "combine"}},
          {[](Arguments& a) { a.kind = CallKind::kRepeatedDispatch; }, {"dispatch"}},
@@ -194,8 +196,8 @@ TEST_P(BadInput, H20RanksDisagreeAboutADispatch) {
 }
 
 TEST_P(BadInput, H20RanksDisagreeAboutACallOnARoute) {
-  run(kRanks, [](Rank& rank) {
-    HostExchange exchange = rank.exchange(kExperts);
+  run(kGoodRanks, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(kGoodExperts);
     const Route earlier = RoundTrip(exchange, goodBatch()).dispatch().route;
     const Mistake otherRoute{[&](Arguments& a) { a.route = earlier; }, {"route"}};
     expectRefused(rank, exchange, CallKind::kRepeatedDispatch, ErrorCode::kMismatch,
@@ -212,8 +214,8 @@ TEST_P(BadInput, H20RanksDisagreeAboutACallOnARoute) {
 }
 
 TEST_P(BadInput, AnOutputOverflowsOnOneRank) {
-  run(kRanks, [](Rank& rank) {
-    HostExchange exchange = rank.exchange(kExperts);
+  run(kGoodRanks, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(kGoodExperts);
     const Mistake tooSmall{[](Arguments& a) { a.dispatch.capacity = 19; }, {"capacity", "19", "20|40"}};
     for (const Layout layout : kLayouts) {
       expectRefused(rank, exchange, CallKind::kDispatch, ErrorCode::kOverflow, {tooSmall, tooSmall, tooSmall},
@@ -223,9 +225,9 @@ TEST_P(BadInput, AnOutputOverflowsOnOneRank) {
 }
 
 TEST_P(BadInput, SeveralRanksAtOnceAndWithLargeBatchesUnderWay) {
-  run(kRanks, [](Rank& rank) {
-    HostExchange exchange = rank.exchange(kRanks);
-    RoundTrip trip(exchange, allToAll(kRanks, 300, 2048));
+  run(kGoodRanks, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(kGoodRanks);
+    RoundTrip trip(exchange, allToAll(kGoodRanks, 300, 2048));
     const Tensor ids = trip.ids().clone();
     if (rank.rank() % 2 == 1) setId(ids, 299, 0, 70 + rank.rank());
     const auto before = trip.dispatchAsync();
@@ -241,8 +243,8 @@ TEST_P(BadInput, SeveralRanksAtOnceAndWithLargeBatchesUnderWay) {
 }
 
 TEST_P(BadInput, AVeryLongRefusalStillReachesEveryRank) {
-  run(kRanks, [](Rank& rank) {
-    HostExchange exchange = rank.exchange(kExperts);
+  run(kGoodRanks, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(kGoodExperts);
     const Error error = commonErrorOf(rank, [&] {
       if (rank.rank() == 3) refuse(exchange, "because " + std::string(kMiB, 'o'));
       exchange.barrier();

@@ -5,19 +5,20 @@
 namespace crossdock::test {
 namespace {
 
-constexpr int kRanks = 4;
+constexpr int kLateRanks = 4;
 constexpr int kLate = 1;
-constexpr int kTokens = 32;
-constexpr int kHidden = 2048;
+constexpr int kLateTokens = 32;
+constexpr int kLateHidden = 2048;
 
-Batch batch() { return allToAll(kRanks, kTokens, kHidden); }
+Batch batch() { return allToAll(kLateRanks, kLateTokens, kLateHidden); }
 
 /// Tensors that take all the memory that the failed call may have given back.
 class Bait {
  public:
   explicit Bait(HostExchange& exchange) {
-    for (const int rows : {kRanks * kTokens, kRanks * kTokens, kRanks * kTokens, kTokens, kTokens, 1, 1, 1}) {
-      fill(tensors_.emplace_back(exchange.empty(DType::kBF16, rows, kHidden)), -9);
+    for (const int rows : {kLateRanks * kLateTokens, kLateRanks * kLateTokens, kLateRanks * kLateTokens, kLateTokens,
+                           kLateTokens, 1, 1, 1}) {
+      fill(tensors_.emplace_back(exchange.empty(DType::kBF16, rows, kLateHidden)), -9);
       writeBack(tensors_.back());
     }
   }
@@ -25,7 +26,7 @@ class Bait {
   void expectUntouched() const {
     for (const Tensor& tensor : tensors_) {
       reread(tensor);
-      EXPECT_SAME_BITS(tensor, filled(DType::kBF16, tensor.rows, kHidden, -9));
+      EXPECT_SAME_BITS(tensor, filled(DType::kBF16, tensor.rows, kLateHidden, -9));
     }
   }
 
@@ -55,9 +56,9 @@ ON_EVERY_WIRE(LateRank);
 
 TEST_P(LateRank, WritesIntoNoLiveTensor) {
   sideBySide(2, [](bool shrinks) {
-    run(kRanks, [&](Rank& rank) {
+    run(kLateRanks, [&](Rank& rank) {
       Trap trap(rank);
-      HostExchange exchange = warmExchange(rank, kRanks);
+      HostExchange exchange = warmExchange(rank, kLateRanks);
       RoundTrip trip(exchange, batch());
       const Dispatched earlier = trip.dispatch();
       rank.sync();
@@ -87,9 +88,9 @@ TEST_P(LateRank, WritesIntoNoLiveTensor) {
 TEST_P(LateRank, ReturnsNoSumOfRowsThatWereOverwritten) {
   // A GPU cannot mask a live neighbour that late.
   sideBySide(testsRunOnGpus ? 1 : 2, [](bool masked) {
-    run(kRanks, [&](Rank& rank) {
+    run(kLateRanks, [&](Rank& rank) {
       Trap trap(rank);
-      HostExchange exchange = warmExchange(rank, kRanks);
+      HostExchange exchange = warmExchange(rank, kLateRanks);
       RoundTrip trip(exchange, batch(), {.masked = masked});
       const Route route = trip.dispatch().route;
       const Tensor rows = trip.expertRowsInHeap(route);
@@ -112,7 +113,7 @@ TEST_P(LateRank, ReturnsNoSumOfRowsThatWereOverwritten) {
       wakeTheLateRank(rank);
       bait.expectUntouched();
       reread(rows);
-      EXPECT_SAME_BITS(rows, filled(DType::kBF16, rows.rows, kHidden, -9));
+      EXPECT_SAME_BITS(rows, filled(DType::kBF16, rows.rows, kLateHidden, -9));
       expectQuarantineToEnd(exchange);
       rank.sync();
     });
@@ -121,9 +122,9 @@ TEST_P(LateRank, ReturnsNoSumOfRowsThatWereOverwritten) {
 
 TEST_P(LateRank, ChangesNothingThatAMaskedDispatchReturned) {
   sideBySide(2, [](bool wakes) {
-    run(kRanks, [&](Rank& rank) {
+    run(kLateRanks, [&](Rank& rank) {
       Trap trap(rank);
-      HostExchange exchange = warmExchange(rank, kRanks);
+      HostExchange exchange = warmExchange(rank, kLateRanks);
       const DispatchOptions options{.layout = wakes ? Layout::kExpert : Layout::kRank, .masked = true};
       const RoundTrip whole(exchange, batch(), options);
       rank.sync();

@@ -6,7 +6,7 @@ add_library(cuda_stand_in MODULE ${kernels}
   stand_in/graphs.cpp stand_in/launch.cpp stand_in/memory.cpp stand_in/scheduler.cpp stand_in/settings.cpp
   stand_in/stream_work.cpp stand_in/streams.cpp stand_in/trial_kernels.cpp stand_in/virtual_memory.cpp)
 set_target_properties(cuda_stand_in PROPERTIES
-  OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY driver CXX_VISIBILITY_PRESET hidden)
+  OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY driver CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
 target_include_directories(cuda_stand_in PRIVATE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
 target_compile_options(cuda_stand_in PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
@@ -36,6 +36,7 @@ crossdock_cuda_test(cuda_stand_in_test STAND_IN_ONLY SOURCES stand_in/stand_in_t
 find_package(hwy REQUIRED)
 crossdock_cuda_test(cuda_rows_test SOURCES kernels/rows_test.cpp ../device/reference.cpp
   USES crossdock_device crossdock_base hwy::hwy)
+target_compile_options(cuda_rows_test PRIVATE -O1)
 
 add_subdirectory(exchange)
 add_subdirectory(streams)

@@ -22,19 +22,18 @@ namespace {
 using net::BulkSignal;
 using net::Transfers;
 
-constexpr std::size_t kMiB = std::size_t{1} << 20;
 constexpr int kAnyDescriptor = 0;
 
 enum class Memory : std::uint8_t { kHost, kDmabuf, kPeer };
 
-struct Subject {
+struct BulkSubject {
   std::string name;
   std::string hardware;  ///< Of the fake libfabric, or else "chaos" or "tcp".
   std::string gpu;
   Memory memory;
 };
 
-std::ostream& operator<<(std::ostream& out, const Subject& subject) { return out << subject.name; }
+std::ostream& operator<<(std::ostream& out, const BulkSubject& subject) { return out << subject.name; }
 
 void copyAnywhere(std::uint64_t to, std::uint64_t from, std::size_t bytes) {
   std::memcpy(std::bit_cast<void*>(to & ~fake::kGpuBit), std::bit_cast<void*>(from & ~fake::kGpuBit), bytes);
@@ -48,9 +47,9 @@ struct Box {
 };
 
 /// Three nodes of one rank each. Rank 0 has a machine to itself, and so two of the fake's NICs.
-class Trio {
+class BulkTrio {
  public:
-  explicit Trio(const Subject& subject) : subject_(subject) {
+  explicit BulkTrio(const BulkSubject& subject) : subject_(subject) {
     const bool chaos = subject.hardware == "chaos";
     if (!chaos && subject.hardware != "tcp") {
       setenv("CROSSDOCK_LIBFABRIC", CROSSDOCK_FAKE_LIBFABRIC, 1);
@@ -96,13 +95,13 @@ class Trio {
   std::vector<std::unique_ptr<net::Network>> networks;
 
  private:
-  Subject subject_;
+  BulkSubject subject_;
 };
 
 /// In a process of its own, since a libfabric is loaded for good.
-void among(const Subject& subject, const std::function<void(Trio&)>& body) {
+void among(const BulkSubject& subject, const std::function<void(BulkTrio&)>& body) {
   runRanks({}, [&](Rank&) {
-    Trio trio(subject);
+    BulkTrio trio(subject);
     body(trio);
   });
 }
@@ -128,7 +127,7 @@ struct Flow {
   std::span<std::byte> target{};
 
   /// Whether all is over.
-  bool step(Trio& trio, std::mt19937_64& random) {
+  bool step(BulkTrio& trio, std::mt19937_64& random) {
     if (!trio[to].arrived(from)) return false;
     if (!target.empty()) {
       EXPECT_EQ(std::memcmp(target.data(), source.data(), source.size()), 0) << source.size() << " bytes to " << to;
@@ -150,10 +149,10 @@ struct Flow {
   }
 };
 
-class Bulk : public testing::TestWithParam<Subject> {};
+class Bulk : public testing::TestWithParam<BulkSubject> {};
 
 TEST_P(Bulk, EveryTransferIsWholeWhenItHasArrived) {
-  among(GetParam(), [](Trio& trio) {
+  among(GetParam(), [](BulkTrio& trio) {
     EXPECT_EQ(trio[0].reachesGpu(), GetParam().memory != Memory::kHost);
     std::mt19937_64 random(7);
     std::vector<Flow> flows;
@@ -175,7 +174,7 @@ TEST_P(Bulk, EveryTransferIsWholeWhenItHasArrived) {
 }
 
 TEST_P(Bulk, ABufferLivesUntilNoNicCanTouchIt) {
-  among(GetParam(), [](Trio& trio) {
+  among(GetParam(), [](BulkTrio& trio) {
     Box outbox = trio.box(0, kMiB);
     Box inbox = trio.box(1, kMiB);
     const std::string window = trio[1].expect(0, std::move(inbox.registration), 0, kMiB);
@@ -198,7 +197,7 @@ TEST_P(Bulk, ABufferLivesUntilNoNicCanTouchIt) {
 }
 
 TEST_P(Bulk, TransfersCrossTheSeamsOfABufferOfSeveralGiB) {
-  among(GetParam(), [](Trio& trio) {
+  among(GetParam(), [](BulkTrio& trio) {
     constexpr std::size_t kSize = 3 * net::kPieceBytes;
     constexpr std::size_t kBytes = kMiB + kMiB / 2;
     const Box outbox = trio.box(1, kSize);
@@ -217,7 +216,7 @@ TEST_P(Bulk, TransfersCrossTheSeamsOfABufferOfSeveralGiB) {
 }
 
 TEST_P(Bulk, APeerThatClosesIsNamedAndHoldsUpNoOther) {
-  among(GetParam(), [](Trio& trio) {
+  among(GetParam(), [](BulkTrio& trio) {
     const Box outbox = trio.box(0, 16 * kMiB);
     const auto start = [&](int to, std::size_t bytes) {
       trio[0].send(to, trio[to].expect(0, trio.box(to, bytes).registration, 0, bytes), outbox.registration, 0, bytes);
@@ -238,7 +237,7 @@ TEST_P(Bulk, APeerThatClosesIsNamedAndHoldsUpNoOther) {
 }
 
 TEST_P(Bulk, AWindowIsCheckedBeforeAnythingIsWritten) {
-  among(GetParam(), [](Trio& trio) {
+  among(GetParam(), [](BulkTrio& trio) {
     const Box outbox = trio.box(0, 16 * kMiB);
     const Box inbox = trio.box(1, 16 * kMiB);
     const std::string window = trio[1].expect(0, inbox.registration, 0, 16 * kMiB);
@@ -264,17 +263,18 @@ TEST_P(Bulk, AWindowIsCheckedBeforeAnythingIsWritten) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Fabrics, Bulk,
-                         testing::Values(Subject{"Tcp", "tcp", "", Memory::kHost},
-                                         Subject{"Chaos", "chaos", "flushed", Memory::kDmabuf},
-                                         Subject{"EfaWithoutGpu", "efa", "", Memory::kHost},
-                                         Subject{"EfaOrdered", "efa", "ordered", Memory::kDmabuf},
-                                         Subject{"EfaDirect", "efa-direct-receives", "flushed", Memory::kDmabuf},
-                                         Subject{"VerbsPeerMemory", "verbs", "flushed", Memory::kPeer}),
+                         testing::Values(BulkSubject{"Tcp", "tcp", "", Memory::kHost},
+                                         BulkSubject{"Chaos", "chaos", "flushed", Memory::kDmabuf},
+                                         BulkSubject{"EfaWithoutGpu", "efa", "", Memory::kHost},
+                                         BulkSubject{"EfaOrdered", "efa", "ordered", Memory::kDmabuf},
+                                         BulkSubject{"EfaDirect", "efa-direct-receives", "flushed", Memory::kDmabuf},
+                                         BulkSubject{"VerbsPeerMemory", "verbs", "flushed", Memory::kPeer}),
                          testing::PrintToStringParamName());
 
 TEST(BulkOnRdma, StaysOffTheGpuWhereTheProviderWouldCopy) {
-  for (const Subject& subject : {Subject{"", "efa-1.17", "flushed", {}}, Subject{"", "efa", "copied", {}}}) {
-    among(subject, [](Trio& trio) {
+  for (const BulkSubject& subject :
+       {BulkSubject{"", "efa-1.17", "flushed", {}}, BulkSubject{"", "efa", "copied", {}}}) {
+    among(subject, [](BulkTrio& trio) {
       EXPECT_FALSE(trio[0].reachesGpu());
       expectError(ErrorCode::kSystem, "efa cannot reach", [&] { return trio.box(0, kMiB, Memory::kPeer); });
     });
@@ -282,7 +282,7 @@ TEST(BulkOnRdma, StaysOffTheGpuWhereTheProviderWouldCopy) {
 }
 
 TEST(BulkOnRdma, ARegistrationThatFailsSaysWhyAndLeavesNothingPinned) {
-  among({"", "verbs", "no-module", Memory::kDmabuf}, [](Trio& trio) {
+  among({"", "verbs", "no-module", Memory::kDmabuf}, [](BulkTrio& trio) {
     expectError(ErrorCode::kSystem, "as peer memory failed on nic0", [&] { return trio.box(0, kMiB, Memory::kPeer); });
     expectError(ErrorCode::kSystem, "ulimit -l", [&] { return trio.box(0, 5 * net::kPieceBytes); });
     for (int i = 0; i < 3; ++i) EXPECT_TRUE(trio.box(0, 3 * net::kPieceBytes).registration);
@@ -290,7 +290,7 @@ TEST(BulkOnRdma, ARegistrationThatFailsSaysWhyAndLeavesNothingPinned) {
 }
 
 TEST(BulkOnRdma, OneTransferUsesEveryNic) {
-  among({"", "efa", "flushed", Memory::kDmabuf}, [](Trio& trio) {
+  among({"", "efa", "flushed", Memory::kDmabuf}, [](BulkTrio& trio) {
     const Box box = trio.box(0, 8 * kMiB);
     trio[0].send(1, trio[1].expect(0, trio.box(1, 8 * kMiB).registration, 0, 8 * kMiB), box.registration, 0, 8 * kMiB);
     trio.driveUntil([&] { return trio[1].arrived(0); });
@@ -301,7 +301,7 @@ TEST(BulkOnRdma, OneTransferUsesEveryNic) {
 }
 
 TEST(BulkSignals, NothingIsTakenThatWasNotDue) {
-  among({"", "chaos", "ordered", Memory::kHost}, [](Trio& trio) {
+  among({"", "chaos", "ordered", Memory::kHost}, [](BulkTrio& trio) {
     constexpr std::size_t kBytes = 10 * kMiB;
     auto& transfers = static_cast<Transfers&>(trio[0]);
     const auto undue = [&](BulkSignal::Kind kind, std::uint32_t number) {

@@ -12,7 +12,7 @@
 namespace crossdock::test {
 namespace {
 
-constexpr std::size_t kBlock = 4096;
+constexpr std::size_t kChaosBlock = 4096;
 
 /// Two ranks in one process.
 struct Pair {
@@ -24,7 +24,7 @@ struct Pair {
     std::fill(source.bytes().begin(), source.bytes().end(), std::byte{1});
   }
   void post(std::uint32_t block) {
-    while (!writer->post({1, block * kBlock, block * kBlock, kBlock, block, block})) ++refusals;
+    while (!writer->post({1, block * kChaosBlock, block * kChaosBlock, kChaosBlock, block, block})) ++refusals;
   }
   void poll(int times = 1) {
     for (int i = 0; i < times; ++i) {
@@ -34,8 +34,8 @@ struct Pair {
   }
 
   ChaosFabric fabric;
-  Region source{16 * kBlock};
-  Region target{16 * kBlock};
+  Region source{16 * kChaosBlock};
+  Region target{16 * kChaosBlock};
   std::unique_ptr<net::Link> writer;
   std::unique_ptr<net::Link> reader;
   net::LinkEvents events;
@@ -53,7 +53,7 @@ TEST(ChaosFabric, DoesEverythingThatItThreatens) {
     const net::LinkEvents& events = pair.events;
     for (int i = 0; i < 100; ++i) {
       pair.poll();
-      backwards += pair.target.bytes()[0] < pair.target.bytes()[kBlock - 1];
+      backwards += pair.target.bytes()[0] < pair.target.bytes()[kChaosBlock - 1];
       tagFirst += events.sent.size() > events.arrived.size();
       immediateFirst += events.sent.size() < events.arrived.size();
     }
@@ -68,7 +68,7 @@ TEST(ChaosFabric, DropsOneDirectionSilently) {
   Pair pair({.refusalPercent = 0});
   pair.fabric.dropWritesTo(1);
   pair.post(3);
-  ASSERT_TRUE(pair.reader->post({0, 0, 8 * kBlock, 4, 77, 77}));
+  ASSERT_TRUE(pair.reader->post({0, 0, 8 * kChaosBlock, 4, 77, 77}));
   pair.poll(100);
   EXPECT_EQ(pair.events.sent.size(), 2);
   EXPECT_EQ(pair.events.arrived, std::vector{77U});
@@ -96,7 +96,7 @@ TEST(ChaosFabric, OffersOnlyItsOwnProviders) {
 
 TEST(ChaosFabricDeathTest, AbortsOnABreachOfTheContract) {
   Pair pair({.queueDepth = 100});
-  EXPECT_DEATH(static_cast<void>(pair.writer->post({1, 0, 16 * kBlock - 3, 4, 0, 0})), "outside a region");
+  EXPECT_DEATH(static_cast<void>(pair.writer->post({1, 0, 16 * kChaosBlock - 3, 4, 0, 0})), "outside a region");
   EXPECT_DEATH(for (std::uint32_t block = 0; block < 9; ++block) pair.post(block), "more than maxWrites");
   const auto changeTheSource = [] {
     Pair own;

@@ -18,8 +18,6 @@
 namespace crossdock::test {
 namespace {
 
-constexpr std::size_t kMiB = std::size_t{1} << 20;
-
 struct Subject {
   std::string name;
   OpenLink open;

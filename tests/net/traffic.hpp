@@ -13,6 +13,8 @@
 
 namespace crossdock::test {
 
+constexpr std::size_t kMiB = std::size_t{1} << 20;
+
 /// Zeroed pages that take no memory until they are touched.
 class Region {
  public:

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kHidden = 16;
 /// Each rank's token 1 has so small a weight that it vanishes beside the others.
-constexpr const char* kTrace =
+constexpr const char* kProbeTrace =
     "expert_0,expert_1,weight_0,weight_1\n0,3,90,90\n1,2,90,90\n0,2,0.01,0.01\n2,0,0.01,0.01\n";
 constexpr int kSmallToken = 1;
 
@@ -54,7 +54,7 @@ class Probe : public ::testing::Test {
     };
   }
 
-  TempFile trace_{kTrace};
+  TempFile trace_{kProbeTrace};
   ProbeFlags flags_{.job = {.ranks = "2"},
                     .workload = {.hidden = std::to_string(kHidden), .tokens = "2", .routing = trace_.path()}};
   ProbeSeams seams_;

@@ -142,11 +142,11 @@ void checkLockedMemory(const Evidence& evidence, Result& result) {
               "set `ulimit -l unlimited`; for a container, --ulimit memlock=-1 or the IPC_LOCK capability");
 }
 
-constexpr std::array kChecks{Check{"instance", checkInstance}, Check{"gpus", checkGpus}, Check{"gdrdrv", checkGdrdrv},
-                             Check{"locked-memory", checkLockedMemory}};
+constexpr std::array kHostChecks{Check{"instance", checkInstance}, Check{"gpus", checkGpus},
+                                 Check{"gdrdrv", checkGdrdrv}, Check{"locked-memory", checkLockedMemory}};
 
 }  // namespace
 
-std::span<const Check> hostChecks() { return kChecks; }
+std::span<const Check> hostChecks() { return kHostChecks; }
 
 }  // namespace crossdock::ops::doctor

@@ -111,11 +111,11 @@ void checkLauncher(const Evidence& evidence, Result& result) {
               split == std::string::npos ? "correct the launcher's variables" : refusal.substr(split + 2));
 }
 
-constexpr std::array kChecks{Check{"profile", checkProfile}, Check{"determinism", checkDeterminism},
-                             Check{"launcher", checkLauncher}};
+constexpr std::array kJobChecks{Check{"profile", checkProfile}, Check{"determinism", checkDeterminism},
+                                Check{"launcher", checkLauncher}};
 
 }  // namespace
 
-std::span<const Check> jobChecks() { return kChecks; }
+std::span<const Check> jobChecks() { return kJobChecks; }
 
 }  // namespace crossdock::ops::doctor

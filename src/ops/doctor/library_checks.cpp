@@ -264,11 +264,11 @@ void checkDependencies(const Evidence& evidence, Result& result) {
   if (result.facts.empty()) result.skip("no library was found");
 }
 
-constexpr std::array kChecks{Check{"libraries", checkLibraries}, Check{"shadowing", checkShadowing},
-                             Check{"symbols", checkSymbols}, Check{"dependencies", checkDependencies}};
+constexpr std::array kLibraryChecks{Check{"libraries", checkLibraries}, Check{"shadowing", checkShadowing},
+                                    Check{"symbols", checkSymbols}, Check{"dependencies", checkDependencies}};
 
 }  // namespace
 
-std::span<const Check> libraryChecks() { return kChecks; }
+std::span<const Check> libraryChecks() { return kLibraryChecks; }
 
 }  // namespace crossdock::ops::doctor

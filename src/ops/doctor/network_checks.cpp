@@ -260,12 +260,12 @@ void checkChoices(const Evidence& evidence, Result& result) {
   judgeChoice(evidence, "CROSSDOCK_NICS", ports, result);
 }
 
-constexpr std::array kChecks{Check{"interfaces", checkChoices}, Check{"rdma-ports", checkPorts},
-                             Check{"link-rates", checkRates}, Check{"bonds", checkBonds},
-                             Check{"roce-gids", checkGids}};
+constexpr std::array kNetworkChecks{Check{"interfaces", checkChoices}, Check{"rdma-ports", checkPorts},
+                                    Check{"link-rates", checkRates}, Check{"bonds", checkBonds},
+                                    Check{"roce-gids", checkGids}};
 
 }  // namespace
 
-std::span<const Check> networkChecks() { return kChecks; }
+std::span<const Check> networkChecks() { return kNetworkChecks; }
 
 }  // namespace crossdock::ops::doctor

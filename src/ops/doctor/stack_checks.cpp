@@ -245,12 +245,12 @@ void checkVersions(const Evidence& evidence, Result& result) {
   }
 }
 
-constexpr std::array kChecks{Check{"providers", checkProviders}, Check{"network-plugin", checkPlugin},
-                             Check{"gin", checkGin}, Check{"queue-pairs", checkQueuePairs},
-                             Check{"versions", checkVersions}};
+constexpr std::array kStackChecks{Check{"providers", checkProviders}, Check{"network-plugin", checkPlugin},
+                                  Check{"gin", checkGin}, Check{"queue-pairs", checkQueuePairs},
+                                  Check{"versions", checkVersions}};
 
 }  // namespace
 
-std::span<const Check> stackChecks() { return kChecks; }
+std::span<const Check> stackChecks() { return kStackChecks; }
 
 }  // namespace crossdock::ops::doctor

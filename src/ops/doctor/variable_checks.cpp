@@ -164,12 +164,12 @@ void checkPaths(const Evidence& evidence, Result& result) {
   }
 }
 
-constexpr std::array kChecks{Check{"unknown-variables", checkNames}, Check{"inert-variables", checkInert},
-                             Check{"conflicts", checkConflicts},     Check{"values", checkValues},
-                             Check{"nccl-conf", checkConf},          Check{"paths", checkPaths}};
+constexpr std::array kVariableChecks{Check{"unknown-variables", checkNames}, Check{"inert-variables", checkInert},
+                                     Check{"conflicts", checkConflicts},     Check{"values", checkValues},
+                                     Check{"nccl-conf", checkConf},          Check{"paths", checkPaths}};
 
 }  // namespace
 
-std::span<const Check> variableChecks() { return kChecks; }
+std::span<const Check> variableChecks() { return kVariableChecks; }
 
 }  // namespace crossdock::ops::doctor
