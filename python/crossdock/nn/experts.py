@@ -44,7 +44,17 @@ class SwiGLU(nn.Module):
         return F.linear(_activate(F.linear(x, self.gate_up)), self.down)
 
 
-class Experts(nn.Module):
+class Sharded(nn.Module):
+    """The base of modules whose own parameters have one entry along dimension 0 for each expert of this rank."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__()
+        self.exchange = exchange
+        #: The global id of each expert here.
+        self.ids = exchange.local_experts
+
+
+class Experts(Sharded):
     """This rank's share of an exchange's experts, which may be none.
 
     An expert's initial values depend on `seed` and its global id alone.
@@ -60,11 +70,8 @@ class Experts(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(exchange)
         require_positive(hidden_size=hidden_size, intermediate_size=intermediate_size)
-        self.exchange = exchange
-        #: The global id of each expert here.
-        self.ids = exchange.local_experts
         self.seed = draw_seed() if seed is None else seed
         count = len(self.ids)
         self.gate_up = nn.Parameter(torch.empty(count, 2 * intermediate_size, hidden_size, device=device, dtype=dtype))

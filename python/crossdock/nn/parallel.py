@@ -1,4 +1,4 @@
-"""Data parallelism and checkpoints for a model whose `Experts` are sharded and whose other parameters are replicated.
+"""Data parallelism and checkpoints for a model whose parameters are replicated, but for its `Sharded` modules.
 
 `group` holds all ranks that train the model, and None is the default group. Where it spans several exchanges' worth of
 ranks, `expert_group` holds those that have the same experts as this rank. All but the loader are collective.
@@ -6,7 +6,7 @@ ranks, `expert_group` holds those that have the same experts as this rank. All b
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -15,14 +15,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from crossdock.engine import Group
-from crossdock.nn.experts import Experts
+from crossdock.nn.experts import Sharded
 
 _BUCKET_BYTES = 32 << 20
 
 
-def _sharded(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, Experts]]:
+def _sharded(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, Sharded]]:
     for prefix, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Experts):
+        if isinstance(module, Sharded):
             for name, parameter in module.named_parameters(prefix, recurse=False):
                 yield name, parameter, module
 
@@ -124,19 +124,61 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
+@torch.no_grad()
+def clip_grad_norm_(
+    model: nn.Module,
+    max_norm: float,
+    group: dist.ProcessGroup | None = None,
+    expert_group: dist.ProcessGroup | None = None,
+    *,
+    norm_type: float = 2.0,
+) -> Tensor:
+    """Clips as one process with all experts would, and returns the FP32 norm. Call it after `average_gradients`.
+
+    Torch's own function sees only this rank's experts, so each rank would scale differently and replicas would drift.
+    """
+    _check_groups(model, group, expert_group)
+    if not norm_type > 0:
+        raise ValueError(f"norm_type is {norm_type}; give a positive number or inf")
+    device = next(model.parameters()).device
+
+    def norm(tensors: Iterable[Tensor | None]) -> Tensor:
+        parts = [_norm(tensor, norm_type).to(device) for tensor in tensors if tensor is not None and tensor.numel()]
+        return _norm(torch.stack(parts), norm_type) if parts else torch.zeros((), device=device)
+
+    mine = torch.stack([norm(p.grad for p in part) for part in (_replicated(model), expert_parameters(model))])
+    norms = [mine]
+    if _size(group) > 1:
+        norms = [torch.empty_like(mine) for _ in range(_size(group))]
+        dist.all_gather(norms, mine, group=group)
+    # Every rank reduces the same numbers in the same order, so all scale by the same bits.
+    replicated, experts = torch.stack(norms).unbind(1)
+    copies = 1 if expert_group is None else _size(expert_group)
+    total = norm([replicated[0], experts / copies ** (1 / norm_type)])
+    nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, total)
+    return total
+
+
+def _norm(tensor: Tensor, norm_type: float) -> Tensor:
+    precise = torch.promote_types(tensor.dtype, torch.float32)
+    norm: Tensor = torch.linalg.vector_norm(tensor, norm_type, dtype=precise)
+    return norm.float()
+
+
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """On every rank, a copy on the host of `state_dict()` as one process with all experts would have it."""
     sharded = {name: (parameter, experts) for name, parameter, experts in _sharded(model)}
     state = {}
     for name, value in model.state_dict().items():
         if name in sharded:
-            state[name] = _gather(*sharded[name])
+            state[name] = gather_experts(*sharded[name])
         else:
             state[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
     return state
 
 
-def _gather(parameter: Tensor, experts: Experts) -> Tensor:
+def gather_experts(parameter: Tensor, experts: Sharded) -> Tensor:
+    """On every rank, a copy on the host of one parameter with all experts."""
     exchange = experts.exchange
     group = exchange.group
     if experts.ids != exchange.local_experts:
