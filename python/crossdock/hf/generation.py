@@ -1,0 +1,95 @@
+"""Inference in which ranks make different numbers of forward passes.
+
+A rank that has finished still owns experts. So before each pass the ranks tell each other whether they have one, and
+those that have none go through the expert layers with no tokens, until nobody has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from crossdock.engine import Placement
+from crossdock.errors import Error
+from crossdock.exchange import Exchange
+from crossdock.hf.experts import ShardedExperts, sharded_layers
+
+
+class _RollCall:
+    """A route from every rank to every rank. Unlike the process group, the exchange names a rank that is late."""
+
+    def __init__(self, exchange: Exchange, device: torch.device) -> None:
+        everyone = torch.arange(exchange.size, device=device).unsqueeze(1)
+        self._exchange = exchange
+        self._answers = {False: torch.zeros_like(everyone), True: torch.ones_like(everyone)}
+        self._route = exchange.dispatch(
+            everyone, everyone, placement=Placement.blocks(exchange.size, exchange.size)
+        ).route
+
+    def announce_pass(self, *_: object) -> None:
+        self._exchange.dispatch(self._answers[True], self._route)
+
+    def anyone_has_a_pass(self) -> bool:
+        return bool(self._exchange.dispatch(self._answers[False], self._route).rows.any())
+
+
+@contextmanager
+def join(model: nn.Module) -> Iterator[None]:
+    """A block without gradients in which each rank may call `model` and `model.generate` any number of times, or none.
+
+    All ranks enter it. A rank that reaches its end serves the others' tokens until all have. An exception that leaves
+    the block on one rank is raised on all, as an InvalidArgumentError, and the model stays usable.
+    """
+    layers = sharded_layers(model)
+    first = layers[0]
+    with torch.no_grad():
+        if first.joined or first.exchange.size == 1:
+            yield
+            return
+        roll_call = _RollCall(first.exchange, first.down_proj.device)
+        hook = first.register_forward_pre_hook(roll_call.announce_pass)
+        first.joined = True
+        try:
+            yield
+        except Error:
+            raise  # All ranks have it already.
+        except Exception as error:
+            first.exchange.refuse(f"{type(error).__name__}: {error}")
+        finally:
+            first.joined = False
+            hook.remove()
+        while roll_call.anyone_has_a_pass():
+            for layer in layers:
+                layer.serve()
+
+
+def generate(model: Any, *args: Any, **options: Any) -> Any:
+    """Transformers' `generate`, on all ranks at once. Prompts and options may differ, and the batch may be empty."""
+    with join(model):
+        _refuse_partial_passes(model, options)
+        prompts = (*args[:1], *(options.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
+        empty = next((prompt for prompt in prompts if prompt is not None and len(prompt) == 0), None)
+        if empty is None:
+            return type(model).generate(model, *args, **options)
+        sequences: Any = torch.empty(0, 0, dtype=torch.long, device=model.device)
+        if _setting(model, options, "return_dict_in_generate"):
+            return GenerateDecoderOnlyOutput(sequences=sequences)
+        return sequences
+
+
+def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
+    return options.get(name, getattr(options.get("generation_config") or model.generation_config, name, None))
+
+
+def _refuse_partial_passes(model: Any, options: dict[str, Any]) -> None:
+    """The other ranks expect every pass to go through all layers of this model, and of no other."""
+    if _setting(model, options, "assistant_early_exit") is not None:
+        raise ValueError("assistant_early_exit skips layers that other ranks wait in; leave it out")
+    assistant = options.get("assistant_model")
+    if assistant is not None and any(isinstance(module, ShardedExperts) for module in assistant.modules()):
+        raise ValueError("assistant_model is sharded; give one that each rank has whole")
