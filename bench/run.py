@@ -32,6 +32,7 @@ from contestants import (
     run_together,
     shaped_cluster,
 )
+from progress import Progress
 
 MIB = 1 << 20
 ONE_NODE = Cluster((Node(2),))
@@ -52,12 +53,14 @@ class Bench:
     python: Path
     rounds: int
     smoke: bool
+    progress: Progress
 
-    def take_turns(self, entrants: Sequence[Callable[[], Report]]) -> list[Report]:
+    def take_turns(self, what: str, entrants: Sequence[Callable[[], Report]]) -> list[Report]:
         """Each entrant's medians. The order reverses every round, so that a drift favours nobody."""
         reports: list[list[Report]] = [[] for _ in entrants]
         for round_number in range(self.rounds):
             for index in range(len(entrants))[:: -1 if round_number % 2 else 1]:
+                self.progress.show(what, sum(map(len, reports)), self.rounds * len(entrants))
                 reports[index].append(entrants[index]())
         return [{key: statistics.median(report[key] for report in runs) for key in runs[0]} for runs in reports]
 
@@ -77,9 +80,9 @@ class Bench:
 
     def race(self, cluster: Cluster, shape: Shape, *names: str) -> list[Report]:
         """A report per name, from its fastest tuning."""
-        print(f"measuring {shape}: {', '.join(names)}", file=sys.stderr)
         teams = [self.entrants(cluster, shape, name) for name in names]
-        reports = iter(self.take_turns([entrant for team in teams for entrant in team]))
+        what = f"{shape}: {', '.join(names)}"
+        reports = iter(self.take_turns(what, [entrant for team in teams for entrant in team]))
         return [min((next(reports) for _ in team), key=time_of) for team in teams]
 
 
@@ -163,8 +166,8 @@ def memory_suite(bench: Bench) -> Table:
         )
     for layout in LAYOUTS:
         shapes = [Shape(tokens, 2048, layout) for tokens in (40960, 4096)]
-        print(f"measuring {shapes[0]} against {shapes[1]}", file=sys.stderr)
-        reports = bench.take_turns([bench.entrants(ONE_NODE, shape, "exact")[0] for shape in shapes])
+        entrants = [bench.entrants(ONE_NODE, shape, "exact")[0] for shape in shapes]
+        reports = bench.take_turns(f"{shapes[0]} against {shapes[1]}", entrants)
         large, small = (time_of(report) for report in reports)
         table.add("time against 4096 tokens", shapes[0], show_time(large), show_time(small), large / small, most=11)
         large, small = (report["live_bytes"] + report["overhead_bytes"] for report in reports)
@@ -211,7 +214,7 @@ def shaped_suite(bench: Bench) -> Table:
 def planning_suite(bench: Bench) -> Table:
     table = Table("Planning alone", "Limit")
     command = ["taskset", "-c", str(cores()[0]), str(bench.build / "bench" / "crossdock-bench-planning")]
-    (report,) = bench.take_turns([partial(run_together, [(command, {})])])
+    (report,) = bench.take_turns("1024 ranks", [partial(run_together, [(command, {})])])
     spent = report["planning_us"]
     shape = "1024 ranks, 2048 experts, 4096 tokens"
     table.add("time per rank", shape, show_time(spent), show_time(1000), spent / 1000, most=1)
@@ -224,9 +227,8 @@ def python_suite(bench: Bench) -> Table:
     table = Table("From Python, two ranks", "Against")
     # Starting torch takes seconds, so a smoke test does it for one shape.
     for shape in [Shape(*size) for size in SIZES[: 1 if bench.smoke else None]]:
-        print(f"measuring {shape}: Python, C++", file=sys.stderr)
         from_python = partial(run_python, bench.python, "race", *bench.sized(ONE_NODE, shape))
-        times, cpp = bench.take_turns([from_python, *bench.entrants(ONE_NODE, shape, "exact")])
+        times, cpp = bench.take_turns(f"{shape}: Python, C++", [from_python, *bench.entrants(ONE_NODE, shape, "exact")])
         native, bare = times["native"], time_of(cpp)
         table.add("time over the C++ round trip", shape, show_time(native), show_time(bare), native / bare)
         # Larger round trips vary by far more than the target from one run to the next.
@@ -243,7 +245,7 @@ def python_suite(bench: Bench) -> Table:
             table.add_speedup(measure, shape, {"round_trip_us": times[ours]}, {"round_trip_us": times[theirs]}, least)
 
     shape, steps = (Shape(2, 2048), 10) if bench.smoke else (Shape(128, 2048), 2000)
-    print(f"measuring {shape}: memory over {steps} training steps", file=sys.stderr)
+    bench.progress.show(f"{shape}: memory over {steps} training steps", 0, 1)
     memory = run_python(bench.python, "train", shape, steps)
     late, early = memory["late_bytes"], memory["early_bytes"]
     measure = f"memory after {steps} training steps, over that after warm-up"
@@ -291,11 +293,12 @@ def main() -> int:
     # An exception, unlike the default action, stops the contestants and removes the namespaces.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     rounds = 1 if arguments.smoke else arguments.rounds
-    bench = Bench(arguments.build.resolve(), arguments.python.absolute(), rounds, arguments.smoke)
+    bench = Bench(arguments.build.resolve(), arguments.python.absolute(), rounds, arguments.smoke, Progress())
     print(f"{describe_machine()}. BF16, 128 experts, top-8, round trip; rounds: {bench.rounds}.")
     try:
-        for name in names:
-            table = SUITES[name](bench)
+        for number, name in enumerate(names, 1):
+            with bench.progress.stage(f"{name} ({number} of {len(names)})"):
+                table = SUITES[name](bench)
             if bench.smoke:
                 print(f"{name}: runs; a smoke test shows no figures", flush=True)
             else:

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "ops/json.hpp"
+#include "ops/progress.hpp"
 
 namespace crossdock::ops {
 
@@ -35,7 +36,8 @@ Error currentError(int rank) {
 }
 
 void say(std::string_view message) {
-  const std::string line = fmt::format("crossdock: {}{}", message, message.ends_with('\n') ? "" : "\n");
+  const std::string line =
+      fmt::format("{}crossdock: {}{}", progressEraser(), message, message.ends_with('\n') ? "" : "\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 
