@@ -26,6 +26,7 @@ enum class Variable : std::uint8_t {
   kGpuDirect,
   kCudaDriver,
   kCopyRows,
+  kTrace,
 };
 
 struct VariableInfo {

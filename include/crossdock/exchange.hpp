@@ -130,11 +130,15 @@ class Exchange {
   void setPlacement(const Placement& placement);
   /// How long a wait may see no progress.
   void setTimeout(double seconds);
+  /// Whether calls that begin from now on go into Statistics::profile, at the cost of a clock read for each phase and
+  /// wait. It starts off, unless CROSSDOCK_TRACE is set. Not collective.
+  void setProfiling(bool on);
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] Placement placement() const;
   [[nodiscard]] double timeoutSeconds() const;
+  [[nodiscard]] bool isProfiling() const;
   /// The threads that this rank uses for large batches.
   [[nodiscard]] int threads() const;
   [[nodiscard]] int nodes() const;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,25 @@ struct HeapUsage {
   std::size_t quarantined = 0;  ///< Of those, the ones that a late rank may still write.
 };
 
+/// The time that one kind of call spent in one phase.
+struct PhaseTime {
+  std::string call{};   ///< "dispatch", "repeated dispatch", "combine", "barrier", or "call" for a refusal.
+  std::string phase{};  ///< "prepare", "headers", "grants", "staging", "rows", "done" or "flush".
+  double seconds = 0;
+  double waitSeconds = 0;  ///< Of those, with nothing to do until another rank acted.
+};
+
+/// Where one rank's time went, in the calls that began while Exchange::isProfiling().
+struct Profile {
+  std::uint64_t calls = 0;
+  /// Those that were entered, in the order above. On a GPU they are the proxy's, not the kernels'.
+  std::vector<PhaseTime> phases{};
+  /// Per rank: how long this rank waited for it, in any phase. A wait for several is shared among them.
+  std::vector<double> waitSeconds{};
+  /// Per rank: the rows that this rank received from it in dispatches that planned a route.
+  std::vector<std::int64_t> rowsFrom{};
+};
+
 /// One rank's totals since its exchange was built or shrunk.
 struct Statistics {
   std::uint64_t calls = 0;
@@ -39,6 +59,12 @@ struct Statistics {
   /// Per rank: how long this rank waited for it to enter calls.
   std::vector<double> waitSeconds{};
   HeapUsage heap{};
+  /// The rank that has entered calls latest, added up over all but the last call. It may be this one, and all ranks
+  /// name the same. Nothing while no rank has waited. Masked ranks are left out.
+  std::optional<int> slowestRank{};
+  /// How much later that was than the median rank. Some rank is always the slowest; this says whether it matters.
+  double slowestLagSeconds = 0;
+  Profile profile{};
 };
 
 }  // namespace crossdock

@@ -17,7 +17,7 @@ from crossdock import _native
 from crossdock._native import Placement, Route
 from crossdock.errors import Error
 from crossdock.group import Group, resolve
-from crossdock.results import Combined, Dispatched, HeapUsage, Pending, Statistics, Transport
+from crossdock.results import Combined, Dispatched, HeapUsage, Pending, PhaseTime, Profile, Statistics, Transport
 
 __all__ = [
     "Combined",
@@ -410,7 +410,18 @@ class Engine:
 
     def statistics(self) -> Statistics:
         totals = self._exchange.statistics()
-        return Statistics(heap=HeapUsage(**totals.pop("heap")), **totals)
+        profile = totals.pop("profile", {})
+        profile["phases"] = [PhaseTime(*phase) for phase in profile.get("phases", ())]
+        return Statistics(heap=HeapUsage(**totals.pop("heap")), profile=Profile(**profile), **totals)
+
+    @property
+    def profiling(self) -> bool:
+        """Whether calls go into `statistics().profile`. A new or rebuilt engine has it off, unless it traces."""
+        return self._exchange.profiling()
+
+    @profiling.setter
+    def profiling(self, on: bool) -> None:
+        self._exchange.set_profiling(on)
 
 
 def record_stream(tensor: Tensor, stream: torch.cuda.Stream) -> None:

@@ -308,3 +308,12 @@ class Exchange:
 
     def statistics(self) -> Statistics:
         return self.engine.statistics()
+
+    @property
+    def profiling(self) -> bool:
+        """Whether calls go into `statistics().profile`. A new or rebuilt exchange has it off, unless it traces."""
+        return self.engine.profiling
+
+    @profiling.setter
+    def profiling(self, on: bool) -> None:
+        self.engine.profiling = on

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -113,6 +113,32 @@ class HeapUsage:
 
 
 @dataclass(frozen=True)
+class PhaseTime:
+    """The time that one kind of call spent in one phase."""
+
+    #: "dispatch", "repeated dispatch", "combine", "barrier", or "call" for a refusal.
+    call: str
+    #: "prepare", "headers", "grants", "staging", "rows", "done" or "flush".
+    phase: str
+    seconds: float
+    #: Of those, with nothing to do until another rank acted.
+    wait_seconds: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Where one rank's time went, in the calls that began while `profiling` was on."""
+
+    calls: int = 0
+    #: On a GPU these are the proxy's, not the kernels'.
+    phases: list[PhaseTime] = field(default_factory=list)
+    #: Per rank: how long this rank waited for it, in any phase. A wait for several is shared among them.
+    wait_seconds: list[float] = field(default_factory=list)
+    #: Per rank: the rows that this rank received from it in dispatches that planned a route.
+    rows_from: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Statistics:
     """One rank's totals since its engine was built, rebuilt or shrunk."""
 
@@ -128,3 +154,9 @@ class Statistics:
     #: Per rank: how long this rank waited for it to enter calls.
     wait_seconds: list[float]
     heap: HeapUsage
+    #: The rank that has entered calls latest, added up over all but the last call. It may be this one, and all ranks
+    #: name the same. None while no rank has waited.
+    slowest_rank: int | None = None
+    #: How much later that was than the median rank.
+    slowest_lag_seconds: float = 0.0
+    profile: Profile = field(default_factory=Profile)

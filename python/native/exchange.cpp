@@ -122,6 +122,19 @@ nb::dict transport(const Session& session) {
   return fields;
 }
 
+nb::dict fieldsOf(const Profile& profile) {
+  nb::list phases;
+  for (const PhaseTime& each : profile.phases) {
+    phases.append(nb::make_tuple(each.call, each.phase, each.seconds, each.waitSeconds));
+  }
+  nb::dict fields;
+  fields["calls"] = profile.calls;
+  fields["phases"] = phases;
+  fields["wait_seconds"] = profile.waitSeconds;
+  fields["rows_from"] = profile.rowsFrom;
+  return fields;
+}
+
 nb::dict statistics(const Session& session) {
   const Statistics totals = session.run([](const Exchange& exchange) { return exchange.statistics(); });
   nb::dict heap;
@@ -139,6 +152,9 @@ nb::dict statistics(const Session& session) {
   fields["expert_loads"] = totals.expertLoads;
   fields["wait_seconds"] = totals.waitSeconds;
   fields["heap"] = heap;
+  fields["slowest_rank"] = totals.slowestRank ? nb::cast(*totals.slowestRank) : nb::none();
+  fields["slowest_lag_seconds"] = totals.slowestLagSeconds;
+  fields["profile"] = fieldsOf(totals.profile);
   return fields;
 }
 
@@ -192,6 +208,14 @@ void bindExchange(nb::module_& module) {
           [](const Session& self, nb::handle timeout) {
             const double seconds = readDouble("timeout", timeout);
             self.exchange().setTimeout(seconds);
+          },
+          any)
+      .def("profiling", [](const Session& self) { return self.exchange().isProfiling(); })
+      .def(
+          "set_profiling",
+          [](const Session& self, nb::handle on) {
+            const bool wanted = readBool("profiling", on);
+            self.exchange().setProfiling(wanted);
           },
           any)
       .def("threads", [](const Session& self) { return self.exchange().threads(); })

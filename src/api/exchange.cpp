@@ -231,6 +231,7 @@ std::size_t Exchange::trim() {
 
 std::vector<int> Exchange::shrink(const std::optional<std::vector<int>>& survivors) {
   exchange::Shrunk shrunk = exchange::shrink(engine(), survivors);
+  shrunk.engine->tracer().setProfiling(isProfiling());
   dispose(std::exchange(engine_, std::move(shrunk.engine)));
   return std::move(shrunk.survivors);
 }
@@ -272,5 +273,9 @@ cuda::Stream Exchange::commStream() const {
 }
 Transport Exchange::transport() const { return engine().transport(); }
 Statistics Exchange::statistics() const { return engine().statistics(); }
+
+void Exchange::setProfiling(bool on) { engine().tracer().setProfiling(on); }
+
+bool Exchange::isProfiling() const { return engine().tracer().isProfiling(); }
 
 }  // namespace crossdock

@@ -44,6 +44,8 @@ constexpr std::array kVariables{
     VariableInfo{Variable::kCudaDriver, "CROSSDOCK_CUDA_DRIVER", "the CUDA driver to load; default: libcuda.so.1"},
     VariableInfo{Variable::kCopyRows, "CROSSDOCK_COPY_ROWS",
                  "in Python, whether dispatch copies its rows into torch's own, resizable storage; default: off"},
+    VariableInfo{Variable::kTrace, "CROSSDOCK_TRACE",
+                 "a folder in which each rank writes a timeline of its calls, for Perfetto; default: none"},
 };
 
 constexpr bool inEnumOrder() {

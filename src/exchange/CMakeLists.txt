@@ -2,7 +2,7 @@ crossdock_layer(crossdock_exchange
   SOURCES
     agreement.cpp channel.cpp checks.cpp combine.cpp context.cpp delivery.cpp dispatch.cpp engine.cpp hooks.cpp
     inquiry.cpp mesh.cpp messages.cpp operation.cpp output.cpp returns.cpp runner.cpp settings.cpp setup.cpp
-    shrink.cpp staging.cpp summer.cpp supervisor.cpp together.cpp watch.cpp weight_relay.cpp
+    shrink.cpp staging.cpp summer.cpp supervisor.cpp together.cpp trace_file.cpp tracer.cpp watch.cpp weight_relay.cpp
   USES crossdock_net crossdock_node crossdock_device crossdock_plan crossdock_base)
 
 if(CROSSDOCK_HAS_CUDA)

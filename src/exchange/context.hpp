@@ -10,7 +10,9 @@
 #include "crossdock/statistics.hpp"
 #include "device/store_tuner.hpp"
 #include "exchange/mesh.hpp"
+#include "exchange/standings.hpp"
 #include "exchange/summer.hpp"
+#include "exchange/tracer.hpp"
 #include "plan/atlas.hpp"
 
 namespace crossdock::exchange {
@@ -68,6 +70,8 @@ struct Context {
   const std::unique_ptr<Mesh> mesh;
   Ledger& ledger;
   base::Workers workers;
+  Standings standings{topology.ranks()};
+  Tracer tracer{topology.ranks()};
 
   std::vector<std::uint8_t> masked;  ///< Per rank. Never cleared.
   std::vector<int> maskedRanks;      ///< The same, ascending.

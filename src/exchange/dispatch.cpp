@@ -168,6 +168,7 @@ void Dispatch::placeForwarded(std::size_t index, std::int32_t position, const To
 void Dispatch::completeRoute() {
   output_->readRecords(*tables_, context().masked);
   context().countLoads(tables_->atlas->placement(), tables_->inbound.counts);
+  context().tracer.countRows(tables_->inbound);
 }
 
 }  // namespace crossdock::exchange

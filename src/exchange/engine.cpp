@@ -13,6 +13,7 @@ Engine::Engine(Site site)
   runner_ = std::make_unique<Runner>(
       std::make_unique<Context>(rank_, std::move(site.topology), std::move(site.mesh), site.threads, ledger_),
       timeoutSeconds_, site.crowded);
+  tracer().writeTo(std::move(site.trace));
 
   if (site.device) {
     device_ = site.device->open(*this);
@@ -198,6 +199,8 @@ Statistics Engine::statistics() const {
   Statistics totals = ledger_.read();
   totals.liveRoutes = runner_->context().identity.use_count() - 1;
   totals.heap = device_ ? device_->usage() : heap().usage();
+  totals.profile = tracer().profile();
+  context().standings.nameSlowest(maskedRanks(), totals);
   return totals;
 }
 

@@ -74,6 +74,7 @@ class Engine {
   [[nodiscard]] const void* identity() const { return runner_->context().identity.get(); }
   [[nodiscard]] const Transport& transport() const { return transport_; }
   [[nodiscard]] Statistics statistics() const;
+  [[nodiscard]] Tracer& tracer() const { return runner_->context().tracer; }
 
   /// Takes effect with the next call that is submitted.
   void mask(const std::vector<int>& ranks);

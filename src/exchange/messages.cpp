@@ -54,11 +54,13 @@ void decode(Decoder& in, std::optional<Fault>& fault) {
 }
 
 void encode(Encoder& out, const Header& header) {
-  encode(out.put(header.signature).put<std::uint8_t>(header.unattended ? 1 : 0), header.fault);
+  encode(out.put(header.signature).put(header.waitedSeconds).put<std::uint8_t>(header.unattended ? 1 : 0),
+         header.fault);
 }
 
 void decode(Decoder& in, Header& header) {
   header.signature = in.get<Signature>();
+  header.waitedSeconds = in.get<float>();
   header.unattended = in.get<std::uint8_t>() != 0;
   decode(in, header.fault);
 }

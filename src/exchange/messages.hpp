@@ -16,7 +16,7 @@
 namespace crossdock::exchange {
 
 /// Raised with any change to these formats or to the shared memory's layout. Ranks compare it at set-up.
-inline constexpr std::uint32_t kProtocolVersion = 2;
+inline constexpr std::uint32_t kProtocolVersion = 3;
 
 enum class MessageType : std::uint16_t {
   // The calls' lane.
@@ -84,6 +84,7 @@ struct Header {
   Signature signature{};
   std::optional<Fault> fault{};
   bool unattended = false;  ///< On GPUs: the sender's host does not wait to learn how the call ends.
+  float waitedSeconds = 0;  ///< For headers, in all earlier calls; see Standings.
 };
 
 struct Counts {

@@ -29,6 +29,7 @@ void Operation::begin() {
     refuse({ErrorCode::kOutOfMemory, "there is no memory for the call's tables; use a smaller batch"});
   }
 
+  header_.waitedSeconds = context.standings.announce(context.rank);
   // Other nodes take longest to reach, and this rank itself needs no time at all.
   headers_.expect(paths().remotes, context);
   headers_.expect(paths().members, context);
@@ -62,9 +63,11 @@ void Operation::readHeader(int peer, base::Decoder& in) {
   if (waitingSince_) {
     const double waited = base::toSeconds(base::Clock::now() - *waitingSince_);
     context_->ledger.update([&](Statistics& totals) { totals.waitSeconds[peer] += waited; });
+    if (number_ > 0) context_->standings.addWait(waited - std::exchange(waitedSeconds_, waited));
   }
   Header header;
   decode(in, header);
+  context_->standings.hear(peer, header.waitedSeconds);
   if (header.unattended && unattended_ != nullptr) *unattended_ = true;
   if (header.fault) {
     faults_.add(peer, nameOf(static_cast<CallKind>(header.signature[Signature::kKind])), *header.fault);
@@ -114,6 +117,7 @@ std::vector<int> Operation::distrusted() const {
 
 void Operation::enter(Phase phase) {
   phase_ = phase;
+  context_->tracer.enter(phase);
   // Call 0 is the greeting at set-up, which is not the caller's.
   if (hooks().onPhase && number_ > 0) hooks().onPhase(kind(), phase);
 }

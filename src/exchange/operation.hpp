@@ -59,6 +59,7 @@ class Operation {
   [[nodiscard]] bool isMasked() const { return header_.signature[Signature::kMasked] != 0; }
   [[nodiscard]] std::uint64_t number() const { return number_; }
   [[nodiscard]] Phase phase() const { return phase_; }
+  [[nodiscard]] const Error* error() const { return std::get_if<Error>(&outcome_); }
   /// There is one from Phase::kFlush on.
   [[nodiscard]] Outcome takeOutcome() { return std::move(outcome_); }
 
@@ -100,6 +101,7 @@ class Operation {
 
   Roll headers_{MessageType::kHeader};
   std::optional<base::Clock::time_point> waitingSince_;
+  double waitedSeconds_ = 0;
   Faults faults_;
   std::map<int, Signature> dissenters_;
 };

@@ -39,6 +39,7 @@ std::optional<Outcome> Runner::resume(Operation& operation) {
       idleSince_ = now_ = Clock::now();
       if (!toMask_.empty()) supervisor_.maskOnRequest(std::exchange(toMask_, {}), number_);
       operation.attach(*context_, number_);
+      context_->tracer.begin(operation);
       supervisor_.admit(operation, now_);
       begun_ = true;
       operation.begin();
@@ -54,6 +55,7 @@ std::optional<Outcome> Runner::resume(Operation& operation) {
     return abort(operation, Error(ErrorCode::kSystem, error.what()));
   }
   begun_ = false;
+  context_->tracer.end(operation.error());
   account(number_++ > 0);
   return operation.takeOutcome();
 }
@@ -64,7 +66,7 @@ bool Runner::isFinished(const Operation& operation) const {
 
 bool Runner::step(Operation& operation, bool mustLook) {
   Mesh& mesh = *context_->mesh;
-  bool progressed = operation.step();
+  bool progressed = context_->tracer.isOn() ? context_->tracer.step(operation) : operation.step();
   progressed = mesh.flush() || progressed;
   // What arrives may be for a later call, so it ends a sleep but does not restart the deadline.
   bool moved = (!isFinished(operation) && mesh.receive()) || progressed;
@@ -124,6 +126,7 @@ Error Runner::abort(Operation& operation, const Error& cause) {
 void Runner::leave(Notice::Kind kind, const Error& cause) {
   if (broken_ && kind != Notice::kClosed) return;
   if (!broken_) broken_ = asSeenHere(cause);
+  if (kind != Notice::kClosed) context_->tracer.fail(*broken_);
   watch_.notifyAll({kind, number_, cause});
 }
 
@@ -153,6 +156,7 @@ void Runner::tick() {
     leave(Notice::kBroken, foundHere(error, "between calls"));
   }
   account(false);
+  context_->tracer.idle();
 }
 
 void Runner::close() {

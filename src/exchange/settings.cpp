@@ -35,6 +35,7 @@ Settings::Settings(const ExchangeOptions& options, int rank, int ranks)
       domain(ranksPerDomain > 0 ? rank / ranksPerDomain : 0),
       provider(optionOr(options.provider, readText, Variable::kProvider)),
       iface(optionOr(options.iface, readText, Variable::kIface)),
+      traceFolder(readText(Variable::kTrace)),
       interrupted(options.interrupted),
       log(options.log),
       device(options.device) {

@@ -26,6 +26,7 @@ struct Settings {
   int domain;          ///< Kept through a shrink, which renumbers the ranks.
   std::optional<std::string> provider;
   std::optional<std::string> iface;
+  std::optional<std::string> traceFolder;
   std::function<bool()> interrupted;
   std::function<void(const std::string&)> log;
 

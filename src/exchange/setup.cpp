@@ -212,6 +212,7 @@ Site setUp(const Group& group, const std::function<Settings()>& settle) {
   std::optional<Settings> settings;
   std::optional<node::Handover> handover;
   const std::vector<Introduction> all = introduce(group, settle, settings, handover);
+  std::unique_ptr<TraceFile> trace = openTrace(group, settings.value().traceFolder);
   Host host(all, group.rank);
   std::unique_ptr<DeviceSite> device = surveyDevice(group, settings.value(), all, host);
 
@@ -232,7 +233,8 @@ Site setUp(const Group& group, const std::function<Settings()>& settle) {
           threads,
           host.cores < (device ? 2 : 1),
           std::move(transport),
-          std::move(device)};
+          std::move(device),
+          std::move(trace)};
 }
 
 }  // namespace crossdock::exchange

@@ -8,6 +8,7 @@
 #include "exchange/device_queue.hpp"
 #include "exchange/mesh.hpp"
 #include "exchange/settings.hpp"
+#include "exchange/trace_file.hpp"
 
 namespace crossdock::exchange {
 
@@ -21,6 +22,7 @@ struct Site {
   bool crowded;  ///< Whether its cores are too few for the ranks that share them. On a GPU a rank keeps two busy.
   Transport transport;
   std::unique_ptr<DeviceSite> device;  ///< Null on the CPU.
+  std::unique_ptr<TraceFile> trace;    ///< Null unless CROSSDOCK_TRACE is set.
 };
 
 /// Finds the nodes, maps the heaps and opens the network. Collective: a failure on any rank, `settle`'s included,

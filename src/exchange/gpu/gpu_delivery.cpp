@@ -307,6 +307,7 @@ void GpuDelivery::writePatches() {
 
 void GpuDelivery::account() const {
   if (program_.plans()) context().countLoads(route_.map->atlas.placement(), route_.inbound.counts);
+  if (program_.plans()) context().tracer.countRows(route_.inbound);
   if (!transit_) return;
   std::size_t tokens = 0;
   for (std::size_t gateway = 0; gateway < outgoing_.size(); ++gateway) {
