@@ -185,7 +185,12 @@ void measure(const Options& options, int rank) {
   const double combine = medianOfSlowest(timings.combine);
   const double roundTrip = medianOfSlowest(timings.roundTrip);
   if (rank != 0) return;
-  fmt::print(R"({{"format_version": 1, "dispatch_us": {:.2f}, "combine_us": {:.2f}, "round_trip_us": {:.2f}, )"
+  const Shape& shape = options.shape;
+  fmt::print(R"({{"format_version": 1, "contestant": "{}", "shape": {{"ranks": {}, "tokens": {}, "hidden": {}, )"
+             R"("experts": {}, "topk": {}, "dtype": "bf16", "layout": "{}"}}, )",
+             options.contestant, shape.ranks, shape.tokens, shape.hidden, shape.experts, shape.topk,
+             shape.layout == Layout::kExpert ? "expert" : "rank");
+  fmt::print(R"("dispatch_us": {:.2f}, "combine_us": {:.2f}, "round_trip_us": {:.2f}, )"
              R"("stores": {{"rows": "{}", "sums": "{}", "staging": "{}"}}}})"
              "\n",
              dispatch, combine, roundTrip, nameOf(stores.rows), nameOf(stores.sums), nameOf(stores.staging));

@@ -14,6 +14,7 @@ Command benchCommand() {
       {{"Method", "--combine-input", "KIND", "heap, read in place, or ordinary memory [heap]", &flags->combineInput},
        {"Method", "--iterations", "N", "Timed round trips [about a second's worth]", &flags->iterations},
        {"Method", "--warmup", "N", "Untimed round trips before them [a quarter as long]", &flags->warmup}});
+  addReportOptions(flags->job, flags->baselines, options);
   return {"bench", "Time dispatch and combine, with identity experts",
           "Without --tokens and --json, it times 8, 128 and 4096 tokens.\n" + workloadFooter(), options,
           [flags](bool json, const ops::Publish& publish) {

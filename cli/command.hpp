@@ -51,5 +51,6 @@ struct Command {
 /// The options of every command that runs a workload on a job, and the help text that goes with them.
 [[nodiscard]] std::vector<Option> workloadOptions(ops::JobFlags& job, ops::WorkloadFlags& workload);
 [[nodiscard]] std::string workloadFooter();
+void addReportOptions(ops::JobFlags& job, std::vector<std::string>& baselines, std::vector<Option>& options);
 
 }  // namespace crossdock::cli

@@ -12,6 +12,7 @@ Command probeCommand() {
   options.push_back({"Fabric", "--require-provider", "NAME",
                      "Do not pass unless rows crossed nodes over efa, efa-direct, verbs or tcp",
                      &flags->requireProvider});
+  addReportOptions(flags->job, flags->baselines, options);
   return {"probe", "Check a real dispatch and combine, token by token", workloadFooter(), options,
           [flags](bool /*json*/, const ops::Publish& publish) { return ops::runProbe(*flags, publish); }};
 }

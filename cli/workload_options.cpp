@@ -24,6 +24,13 @@ std::vector<Option> workloadOptions(ops::JobFlags& job, ops::WorkloadFlags& work
   };
 }
 
+void addReportOptions(ops::JobFlags& job, std::vector<std::string>& baselines, std::vector<Option>& options) {
+  options.push_back({"Report", "--report", "FILE.html",
+                     "Also write a page with traffic, loads, phases, waits and baselines", &job.report});
+  options.push_back({"Report", "--baseline", "FILE.json",
+                     "Compare with an earlier bench --json, or with MPI's result; may be repeated", &baselines});
+}
+
 std::string workloadFooter() {
   constexpr std::size_t kWidth = 80;
   std::string text;

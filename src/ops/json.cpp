@@ -98,7 +98,8 @@ std::string toJson(const Workload& workload, const ProbeResult& result, const Se
                        {"wrong_bits", tally.wrongBits},
                        {"worst_error", tally.worstError}}},
                      {"provider", orNull(result.fabric.transport.provider)},
-                     {"fabric", fabricOf(result.fabric)}});
+                     {"fabric", fabricOf(result.fabric)},
+                     {"expert_loads", result.expertLoads}});
   return report("probe", result.verdict(), fields, settings);
 }
 
@@ -121,7 +122,8 @@ std::string toJson(const Workload& workload, const BenchMethod& method, const Me
                  {"minimum_network_bytes", measurement.minimumNetworkBytes},
                  {"staging_bytes", measurement.stagingBytes},
                  {"live_bytes", measurement.liveBytes},
-                 {"overhead_bytes", orNull(measurement.overheadBytes)}},
+                 {"overhead_bytes", orNull(measurement.overheadBytes)},
+                 {"expert_loads", measurement.expertLoads}},
                 settings);
 }
 

@@ -15,11 +15,12 @@ enum class ExitCode : std::uint8_t { kPass = 0, kFail = 1, kInconclusive = 2, kU
 /// "PASS", "INCONCLUSIVE" or, for all the rest, "FAIL".
 [[nodiscard]] std::string_view verdictOf(ExitCode exit);
 
-/// A command's result, in both of the forms that standard output can take.
+/// A command's result, in both of the forms that standard output can take, and as a page if --report asks for one.
 struct Report {
   ExitCode exit = ExitCode::kFail;
   std::string text{};
   std::string json{};
+  std::string html{};
 };
 
 /// Called at most once for a command, perhaps on another thread. The process may end as soon as it returns.

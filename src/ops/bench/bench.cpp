@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ops/bench/baselines.hpp"
 #include "ops/json.hpp"
 #include "ops/launch/run_job.hpp"
 #include "ops/text.hpp"
@@ -13,7 +14,7 @@ namespace {
 
 BenchMethod resolveMethod(const BenchFlags& flags, Settings& settings) {
   constexpr std::int64_t kMaxIterations = 10'000'000;
-  BenchMethod method;
+  BenchMethod method{.forReport = flags.job.report.has_value()};
   const Given input = flagOrDefault("--combine-input", flags.combineInput, "heap");
   method.ordinaryInput = settings.addChoice("combine_input", input, {"heap", "ordinary"}) == "ordinary";
   if (const auto given = fromFlag("--iterations", flags.iterations)) {
@@ -47,6 +48,16 @@ std::string formatTime(double microseconds) {
   return fmt::format("{:.{}f} ms", microseconds / 1000, microseconds < 100'000 ? 2 : 0);
 }
 
+std::string describeJob(const Measurement& measurement) {
+  std::string job = fmt::format("{} on {}", counted(measurement.ranks, "rank"), counted(measurement.nodes, "node"));
+  if (measurement.nodes > 1) {
+    job += fmt::format(" over {}, with {} of staging a rank", measurement.provider,
+                       formatBytes(static_cast<double>(measurement.stagingBytes)));
+  }
+  if (!measurement.gpuPath.empty()) job += fmt::format("; rows reach the NIC through {}", measurement.gpuPath);
+  return job;
+}
+
 std::string toText(const Workload& workload, const std::vector<Measurement>& sweep) {
   const Measurement& first = sweep.front();
   const auto bytes = [](std::int64_t count) { return formatBytes(static_cast<double>(count)); };
@@ -60,14 +71,20 @@ std::string toText(const Workload& workload, const std::vector<Measurement>& swe
                     bytes(m.liveBytes), m.overheadBytes ? bytes(*m.overheadBytes) : "unknown"});
     if (m.nodes > 1) rows.back().insert(rows.back().end(), {bytes(m.networkBytes), bytes(m.minimumNetworkBytes)});
   }
-  std::string job = fmt::format("{} on {}", counted(first.ranks, "rank"), counted(first.nodes, "node"));
-  if (first.nodes > 1)
-    job += fmt::format(" over {}, with {} of staging a rank", first.provider, bytes(first.stagingBytes));
-  if (!first.gpuPath.empty()) job += fmt::format("; rows reach the NIC through {}", first.gpuPath);
+  std::string job = describeJob(first);
   if (workload.onGpus) job += '\n' + first.gpus.describe();
   return fmt::format(
       "{}\n{}\n\n{}\nTimes are medians of the slowest rank. GB/s is logical: rows delivered and rows summed.\n", job,
       workload.describeRows(), formatTable(rows, Align::kRight));
+}
+
+Page pageOf(const std::vector<Workload>& sweep, const std::vector<Measurement>& results,
+            const std::vector<std::vector<Contender>>& baselines) {
+  Page page{"bench",
+            {fmt::format("{}; {}", describeJob(results.front()), results.front().gpus.describe()),
+             sweep.front().describeRows()}};
+  for (std::size_t i = 0; i < sweep.size(); ++i) page.views.push_back(viewOf(sweep[i], results[i], baselines[i]));
+  return page;
 }
 
 }  // namespace
@@ -79,15 +96,19 @@ ExitCode runBench(const BenchFlags& flags, const Publish& publish) {
     const auto sweep = flags.sweep && !workload.tokensGiven ? sweepOf(workload, plan, settings) : std::vector{workload};
     if (sweep.size() > 1) method.seconds /= 2;
     requireMemoryFor(sweep.back(), plan.ranks, plan.localRanks());
+    const auto baselines = findBaselines(flags.job, flags.baselines, sweep, plan);
 
-    return [sweep, method, &plan, &settings](const Group& group) {
+    return [sweep, method, baselines, &plan, &settings](const Group& group) {
       ExchangeOptions options = plan.exchangeOptions(group.rank, sweep.back().experts);
       options.log = [](const std::string&) {};  // The report names the provider.
       std::vector<Measurement> results;
       results.reserve(sweep.size());
       for (const Workload& each : sweep) results.push_back(measure(group, plan, each, method, options));
-      return Report{ExitCode::kPass, toText(sweep.back(), results),
+      Report report{ExitCode::kPass, toText(sweep.back(), results),
                     toJson(sweep.back(), method, results.back(), settings)};
+      if (method.forReport && group.rank == 0)
+        report.html = toHtml(pageOf(sweep, results, baselines), report, settings);
+      return report;
     };
   };
   return runJob("bench", flags.job, prepare, publish);

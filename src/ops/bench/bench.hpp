@@ -7,6 +7,7 @@
 
 #include "crossdock/exchange.hpp"
 #include "ops/launch/plan.hpp"
+#include "ops/page/activity.hpp"
 #include "ops/report.hpp"
 #include "ops/workload/devices.hpp"
 #include "ops/workload/workload.hpp"
@@ -17,6 +18,7 @@ struct BenchFlags {
   JobFlags job{};
   WorkloadFlags workload{};
   Flag combineInput{}, iterations{}, warmup{};
+  std::vector<std::string> baselines{};
   bool sweep = false;  ///< Time several sizes unless the tokens are given.
 };
 
@@ -24,7 +26,8 @@ struct BenchMethod {
   bool ordinaryInput = false;  ///< Combine reads ordinary memory rather than the heap.
   std::optional<std::int64_t> iterations{};
   std::optional<std::int64_t> warmup{};
-  double seconds = 1;  ///< About how long to measure, unless `iterations` is given.
+  double seconds = 1;      ///< About how long to measure, unless `iterations` is given.
+  bool forReport = false;  ///< Afterwards, also profile some round trips and measure the memory floor.
 };
 
 /// The figures for one token count. Times are medians over the iterations of the slowest rank's.
@@ -52,6 +55,11 @@ struct Measurement {
   std::string provider{};
   std::string gpuPath{};
   GpuUse gpus{};
+  std::vector<std::int64_t> expertLoads{};  ///< Over all dispatches up to the last that is timed.
+
+  // Only for a report.
+  Activity activity{};
+  std::optional<double> floorSeconds{};  ///< Nothing on GPUs.
 };
 
 /// Collective. Builds an exchange, times it and checks its last result. Throws if that is wrong.

@@ -1,3 +1,4 @@
+#include <fmt/core.h>
 #include <malloc.h>
 
 #include <algorithm>
@@ -5,9 +6,12 @@
 #include <cmath>
 
 #include "ops/bench/bench.hpp"
+#include "ops/bench/floor.hpp"
 #include "ops/bench/round_trips.hpp"
 #include "ops/launch/gather.hpp"
 #include "ops/memory.hpp"
+#include "ops/progress.hpp"
+#include "ops/text.hpp"
 
 namespace crossdock::ops {
 namespace {
@@ -37,15 +41,35 @@ double median(std::vector<float> values) {
   return std::round(middle * 1000) / 1000;
 }
 
+/// Shows on rank 0's terminal what is being done for one size of batch.
+class Stages {
+ public:
+  Stages(const Group& group, const Workload& workload) : progress_(group.rank == 0), tokens_(workload.tokens) {}
+
+  void begin(std::string_view stage) { progress_.begin(fmt::format("{}: {}", counted(tokens_, "token"), stage)); }
+  /// What to call after each of the stage's `laps`, or during its `seconds` if their number is open.
+  [[nodiscard]] std::function<void()> counter(std::optional<std::int64_t> laps, double seconds = 0) {
+    return [this, laps, seconds, start = Clock::now(), done = 0.0]() mutable {
+      progress_.advance(laps ? ++done / static_cast<double>(*laps)
+                             : std::chrono::duration<double>(Clock::now() - start).count() / seconds);
+    };
+  }
+
+ private:
+  Progress progress_;
+  std::int64_t tokens_;
+};
+
 /// Runs `count` iterations or, failing that, at least `least` and about `seconds` of them by rank 0's clock.
 Series runSeries(const Group& group, RoundTrips& trips, std::optional<std::int64_t> count, std::int64_t least,
-                 double seconds) {
+                 double seconds, Stages& stages) {
   constexpr std::int64_t kLongestBlock = 1024;
   constexpr std::int64_t kMostUnasked = 20'000;
   const auto start = Clock::now();
+  const auto afterLap = stages.counter(count, seconds);
   Series series;
   for (std::int64_t goal = count.value_or(least); std::ssize(series.dispatch) < goal;) {
-    const std::vector<Lap> laps = trips.time(std::min(goal - std::ssize(series.dispatch), kLongestBlock));
+    const std::vector<Lap> laps = trips.time(std::min(goal - std::ssize(series.dispatch), kLongestBlock), afterLap);
     series.append(gatherArrays(group, laps), laps.size());
     if (count) continue;
     const double elapsed = gather(group, std::chrono::duration<double>(Clock::now() - start).count()).front();
@@ -55,9 +79,12 @@ Series runSeries(const Group& group, RoundTrips& trips, std::optional<std::int64
   return series;
 }
 
-void timeRoundTrips(const Group& group, RoundTrips& trips, const BenchMethod& method, Measurement& result) {
-  result.warmup = std::ssize(runSeries(group, trips, method.warmup, 3, method.seconds / 4).dispatch);
-  const Series series = runSeries(group, trips, method.iterations, 5, method.seconds);
+void timeRoundTrips(const Group& group, RoundTrips& trips, const BenchMethod& method, Stages& stages,
+                    Measurement& result) {
+  stages.begin("warming up");
+  result.warmup = std::ssize(runSeries(group, trips, method.warmup, 3, method.seconds / 4, stages).dispatch);
+  stages.begin("timing");
+  const Series series = runSeries(group, trips, method.iterations, 5, method.seconds, stages);
   result.iterations = std::ssize(series.dispatch);
   result.dispatchMicroseconds = median(series.dispatch);
   result.combineMicroseconds = median(series.combine);
@@ -112,6 +139,20 @@ void addUp(const std::vector<Usage>& ofRank, Measurement& result) {
   if (known) result.overheadBytes = all.overhead;
 }
 
+void addWhatReportsShow(const Group& group, const JobPlan& plan, const BenchData& data, Exchange& exchange,
+                        RoundTrips& trips, Stages& stages, Measurement& result) {
+  constexpr std::int64_t kMostProfiled = 1000;
+  const std::int64_t count = std::min(result.iterations, kMostProfiled);
+  stages.begin("profiling");
+  const std::vector<std::int64_t> earlierLoads = gatherExpertLoads(group, exchange);
+  trips.profile(count, stages.counter(count));
+  result.activity = gatherActivity(group, exchange, count, earlierLoads);
+  if (data.workload.onGpus) return;
+  stages.begin("timing the memory floor");
+  const std::vector<int> clockOfRank = plan.launch ? exchange.nodeOfRank() : std::vector<int>(group.size);
+  result.floorSeconds = measureFloor(group, data, exchange, clockOfRank, result.iterations);
+}
+
 void failTogether(const Group& group, const std::optional<std::string>& problem) {
   const auto problems = gatherMessages(group, problem.value_or(""));
   if (!problems.empty()) throw Error(ErrorCode::kMismatch, problems.front(), {}, 0);
@@ -121,6 +162,8 @@ void failTogether(const Group& group, const std::optional<std::string>& problem)
 
 Measurement measure(const Group& group, const JobPlan& plan, const Workload& workload, const BenchMethod& method,
                     ExchangeOptions options) {
+  Stages stages(group, workload);
+  stages.begin("setting up");
   GpuUse gpus = takeDevice(group, workload, options);
   const BenchData data(workload, group, options.device);
   // Freed memory that is still resident would hide the exchange's allocations.
@@ -137,7 +180,9 @@ Measurement measure(const Group& group, const JobPlan& plan, const Workload& wor
                      .gpuPath = gpuPathsOf(group, exchange),
                      .gpus = std::move(gpus)};
   RoundTrips trips(data, exchange, method.ordinaryInput);
-  timeRoundTrips(group, trips, method, result);
+  timeRoundTrips(group, trips, method, stages, result);
+  stages.begin("checking");
+  result.expertLoads = gatherExpertLoads(group, exchange);
   failTogether(group, data.findWrongToken(trips.lastBatch(), exchange));
 
   Usage usage = countBytes(data, exchange, trips, result.iterations);
@@ -150,6 +195,7 @@ Measurement measure(const Group& group, const JobPlan& plan, const Workload& wor
     usage.overhead = std::max<std::int64_t>(held - trips.receivedBytes() - trips.expertBytes(), 0);
   }
   addUp(gather(group, usage), result);
+  if (method.forReport) addWhatReportsShow(group, plan, data, exchange, trips, stages, result);
   return result;
 }
 

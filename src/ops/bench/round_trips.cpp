@@ -97,6 +97,7 @@ std::optional<std::string> BenchData::findWrongToken(std::size_t batch, const Ex
 
 RoundTrips::RoundTrips(const BenchData& data, Exchange& exchange, bool ordinaryInput)
     : data_(data), exchange_(exchange) {
+  exchange.setProfiling(false);
   if (!ordinaryInput && !data.workload.isScaled()) return;
   std::int64_t most = 0;
   for (std::size_t batch = 0; batch < data.batches.size(); ++batch) {
@@ -110,13 +111,28 @@ RoundTrips::RoundTrips(const BenchData& data, Exchange& exchange, bool ordinaryI
                                            : exchange.empty(dtype, most, hidden)));
 }
 
-std::vector<Lap> RoundTrips::time(std::size_t count) {
+std::vector<Lap> RoundTrips::time(std::size_t count, const std::function<void()>& afterLap) {
   std::vector<Lap> laps(count);
   for (Lap& lap : laps) {
     if (&lap == &laps.back()) poison(data_.out);  // Or an earlier result could pass for the last.
     lap = timeNext();
+    if (afterLap) afterLap();
   }
   return laps;
+}
+
+void RoundTrips::profile(std::size_t count, const std::function<void()>& afterLap) {
+  profiling_ = true;
+  static_cast<void>(time(count, afterLap));
+  profiling_ = false;
+  exchange_.setProfiling(false);
+}
+
+void RoundTrips::lineUp() {
+  if (profiling_) exchange_.setProfiling(false);
+  exchange_.barrier();
+  drain();
+  if (profiling_) exchange_.setProfiling(true);
 }
 
 Lap RoundTrips::timeNext() {
@@ -124,8 +140,7 @@ Lap RoundTrips::timeNext() {
   const Calls calls = callsFor(batch);
   const Tensor& ids = data_.batches[batch].ids;
 
-  exchange_.barrier();
-  drain();
+  lineUp();
   const auto start = Clock::now();
   const Dispatched got = exchange_.dispatch(data_.rows.values, ids, calls.dispatch);
   drain();
@@ -134,8 +149,7 @@ Lap RoundTrips::timeNext() {
   auto resumed = dispatched;
   if (expertRows_) {
     made = runExperts(got);
-    exchange_.barrier();
-    drain();
+    lineUp();
     resumed = Clock::now();
   }
   const Combined result = exchange_.combine(expertRows_ ? made : got.rows, got.route, calls.combine);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -40,8 +41,10 @@ class RoundTrips {
  public:
   RoundTrips(const BenchData& data, Exchange& exchange, bool ordinaryInput);
 
-  /// Times the next `count` batches, lining the ranks up before each.
-  [[nodiscard]] std::vector<Lap> time(std::size_t count);
+  /// Times the next `count` batches, lining the ranks up before each. `afterLap` runs outside the time.
+  [[nodiscard]] std::vector<Lap> time(std::size_t count, const std::function<void()>& afterLap = {});
+  /// Likewise, but for the exchange's profile, which holds these calls and no others.
+  void profile(std::size_t count, const std::function<void()>& afterLap);
   /// Runs `batch` with no barrier, so that nothing else reaches the network.
   void runBare(std::size_t batch);
 
@@ -61,6 +64,7 @@ class RoundTrips {
   };
 
   Lap timeNext();
+  void lineUp();
   /// On a GPU, waits until the stream has finished.
   void drain() const;
   [[nodiscard]] Calls callsFor(std::size_t batch) const;
@@ -70,6 +74,7 @@ class RoundTrips {
   const BenchData& data_;
   Exchange& exchange_;
   std::optional<Tensor> expertRows_;
+  bool profiling_ = false;
   std::size_t lastBatch_ = 0;
   std::int64_t trips_ = 0;
   std::int64_t totalRows_ = 0;

@@ -6,11 +6,12 @@
 
 namespace crossdock::ops {
 
-// Both kinds are a line of numbers and then two texts, each ended by a zero byte.
+// Both kinds are a line of numbers and then texts, each ended by a zero byte: three for a report, two for an error.
 
 std::string encodeOutcome(const Outcome& outcome) {
   if (const auto* report = std::get_if<Report>(&outcome)) {
-    return fmt::format("R {} 0\n", static_cast<int>(report->exit)) + report->text + '\0' + report->json + '\0';
+    return fmt::format("R {} 0\n", static_cast<int>(report->exit)) + report->text + '\0' + report->json + '\0' +
+           report->html + '\0';
   }
   const auto& error = std::get<Error>(outcome);
   std::string ranks;
@@ -27,8 +28,10 @@ std::optional<Outcome> decodeOutcome(std::string_view bytes) {
   std::string first;
   std::string second;
   getline(getline((in >> kind >> code >> reporter).ignore(), first, '\0'), second, '\0');
+  std::string page;
+  if (kind == 'R') getline(in, page, '\0');
   if (!in.good()) return std::nullopt;
-  if (kind == 'R') return Report{static_cast<ExitCode>(code), first, second};
+  if (kind == 'R') return Report{static_cast<ExitCode>(code), first, second, page};
 
   std::vector<int> ranks;
   std::istringstream list(second);

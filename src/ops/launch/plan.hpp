@@ -12,6 +12,7 @@ namespace crossdock::ops {
 
 struct JobFlags {
   Flag ranks{}, nodes{}, timeout{}, timeLimit{};
+  Flag report{};  ///< The page that rank 0 writes.
 };
 
 /// A number that the user or the launcher asked for.

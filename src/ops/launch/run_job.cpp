@@ -5,11 +5,14 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <filesystem>
 #include <mutex>
 
+#include "ops/document/atomic_file.hpp"
 #include "ops/launch/gather.hpp"
 #include "ops/launch/local_ranks.hpp"
 #include "ops/launch/watchdog.hpp"
+#include "ops/page/page.hpp"
 #include "ops/text.hpp"
 
 namespace crossdock::ops {
@@ -46,11 +49,18 @@ void shareRefusal(const Group& group, const std::optional<Error>& mine) {
   }
 }
 
+/// Anything else is more likely an input, named by mistake.
+bool namesPage(const std::string& path) {
+  const std::string extension = folded(std::filesystem::path(path).extension().string());
+  return extension == "html" || extension == "htm";
+}
+
 class JobRunner {
  public:
   JobRunner(std::string_view command, const Publish& publish) : command_(command), publish_(publish) {}
 
   ExitCode run(const JobFlags& flags, const Prepare& prepare) {
+    page_ = flags.report;
     try {
       const auto launch = findLaunch(flags, settings_);
       rank_ = launch ? launch->rank : 0;
@@ -70,9 +80,23 @@ class JobRunner {
  private:
   RankWork read(const Prepare& prepare) {
     const Watchdog watchdog(deadline_, [this] { expire("the input files were still being read", {}); });
+    if (page_) reservePage(*page_);
     RankWork work = prepare(plan_, settings_);
     if (rank_ == 0) say(fmt::format("{} with\n{}", command_, settings_.describe()));
     return work;
+  }
+
+  /// A page that cannot be written stops the run now, and not after it.
+  void reservePage(const std::string& path) {
+    if (!namesPage(path)) rejectInput(fmt::format("--report is {}; give a name that ends in .html", inQuotes(path)));
+    settings_.values.push_back({"report", path, "--report"});
+    if (rank_ != 0) return;
+    try {
+      writeFileAtomically(path, unfinishedHtml(command_));
+    } catch (const Error& error) {
+      page_.reset();
+      rejectInput(fmt::format("--report: {}", error.what()));
+    }
   }
 
   void runLocally(const RankWork& work) {
@@ -86,7 +110,7 @@ class JobRunner {
     if (!result.bystanders.empty()) {
       message += fmt::format("\ncrossdock: {} stopped as a result", formatRanks(result.bystanders));
     }
-    finish(failureReport(command_, error, settings_), message);
+    finish(reportOf(error, settings_), message);
   }
 
   void runAsRank(const Launch& launch, const Prepare& prepare) {
@@ -126,7 +150,7 @@ class JobRunner {
   void failAsRank(const Error& error) {
     const int speaker = speakerFor(error, rank_, plan_.ranks);
     if (speaker == rank_ || (rank_ == 0 && !error.breaksExchange())) return fail(error, settings_);
-    finish(failureReport(command_, error, settings_),
+    finish(reportOf(error, settings_),
            fmt::format("rank {} stops because {}; rank {} prints the cause", rank_, describeFault(error), speaker));
     std::this_thread::sleep_for(200ms);  // Lets it do so before the launcher reacts to this rank's exit.
   }
@@ -143,8 +167,12 @@ class JobRunner {
     std::_Exit(static_cast<int>(exit_));
   }
 
-  void fail(const Error& error, const Settings& settings) {
-    finish(failureReport(command_, error, settings), error.what());
+  void fail(const Error& error, const Settings& settings) { finish(reportOf(error, settings), error.what()); }
+
+  [[nodiscard]] Report reportOf(const Error& error, const Settings& settings) const {
+    Report report = failureReport(command_, error, settings);
+    if (page_) report.html = toHtml(command_, error, report, settings);
+    return report;
   }
 
   /// Only the first result counts: the watchdog may race with the work.
@@ -153,11 +181,24 @@ class JobRunner {
     if (std::exchange(finished_, true)) return;
     exit_ = report.exit;
     if (!message.empty()) say(message);
-    if (rank_ == 0) publish_(report);
+    if (rank_ != 0) return;
+    if (page_ && namesPage(*page_)) writePage(*page_, report.html);
+    publish_(report);
+  }
+
+  /// The result is printed all the same, but a run without its page does not pass.
+  void writePage(const std::string& path, const std::string& page) {
+    try {
+      writeFileAtomically(path, page);
+    } catch (const Error& error) {
+      say(fmt::format("--report: {}", error.what()));
+      if (exit_ == ExitCode::kPass || exit_ == ExitCode::kInconclusive) exit_ = ExitCode::kFail;
+    }
   }
 
   std::string_view command_;
   const Publish& publish_;
+  Flag page_;
   int rank_ = 0;
   JobPlan plan_;
   Settings settings_;

@@ -16,8 +16,8 @@ using RankWork = std::function<Report(const Group&)>;
 using Prepare = std::function<RankWork(const JobPlan&, Settings&)>;
 
 /// Runs a collective command, on ranks that it starts or as a rank of a launcher's job, and explains any failure on
-/// standard error. Under a launcher only rank 0 publishes. If the time limit passes while this process itself is
-/// working, it publishes a failure and ends the process.
+/// standard error. Under a launcher only rank 0 publishes, and writes the page that `flags` ask for. If the time limit
+/// passes while this process itself is working, it publishes a failure and ends the process.
 [[nodiscard]] ExitCode runJob(std::string_view command, const JobFlags& flags, const Prepare& prepare,
                               const Publish& publish);
 

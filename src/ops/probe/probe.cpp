@@ -6,9 +6,11 @@
 #include <chrono>
 #include <thread>
 
+#include "ops/bench/baselines.hpp"
 #include "ops/json.hpp"
 #include "ops/launch/gather.hpp"
 #include "ops/launch/run_job.hpp"
+#include "ops/progress.hpp"
 #include "ops/text.hpp"
 
 namespace crossdock::ops {
@@ -68,32 +70,44 @@ void objectTogether(const Group& group, const std::string& mine, std::vector<Obj
   for (const std::string& reason : reasons) objections.push_back({ExitCode::kFail, reason});
 }
 
-ProbeResult probe(const Group& group, const JobPlan& plan, const Workload& workload, const Flag& requiredProvider,
-                  const ProbeSeams& seams) {
+ExchangeOptions quietOptions(const Group& group, const JobPlan& plan, const Workload& workload) {
   ExchangeOptions options = plan.exchangeOptions(group.rank, workload.experts);
   options.log = [](const std::string&) {};  // The report names the provider.
+  return options;
+}
+
+ProbeResult probe(const Group& group, const JobPlan& plan, const Workload& workload, const ProbeFlags& flags,
+                  const ProbeSeams& seams) {
+  Progress progress(group.rank == 0);
+  progress.begin("setting up");
+  ExchangeOptions options = quietOptions(group, plan, workload);
   GpuUse gpus = takeDevice(group, workload, options);
   Exchange exchange(group, options);
+  exchange.setProfiling(flags.job.report.has_value());
   const std::vector<int> nodeOfRank = exchange.nodeOfRank();
   ProbeResult result{.nodeSizes = nodeSizesOf(nodeOfRank), .ranks = group.size, .gpus = std::move(gpus)};
 
   const TrafficMeter meter(group, exchange, seams);
   Findings mine;
   const auto run = [&](const Workload& shape) {
-    Findings found = runRound(group, exchange, shape, result.rounds, seams);
+    Findings found = runRound(group, exchange, shape, result.rounds, seams, progress);
     if (result.rounds++ >= kRounds) found.tally.digest = 0;  // Or it would depend on the split into nodes.
     mine.tally += found.tally;
     if (mine.firstFault.empty()) mine.firstFault = found.firstFault;
   };
   while (result.rounds < kRounds) run(workload);
+  result.expertLoads = gatherExpertLoads(group, exchange);
+  if (flags.job.report) result.activity = gatherActivity(group, exchange, kRounds);
   if (!sentEnough(meter.read())) run(fillerFor(workload, nodeOfRank));
+  progress.begin("reading the NICs' counters");
   result.fabric = readSettled(meter);
 
   for (const Tally& tally : gather(group, mine.tally)) result.tally += tally;
   objectTogether(group, mine.firstFault, result.objections);
   objectTogether(group, plan.findWrongNodes(group, nodeOfRank).value_or(""), result.objections);
   for (const Objection& objection : judgeCounters(result.fabric)) result.objections.push_back(objection);
-  if (const auto objection = requiredProvider ? judgeProvider(result.fabric, *requiredProvider) : std::nullopt) {
+  const Flag& provider = flags.requireProvider;
+  if (const auto objection = provider ? judgeProvider(result.fabric, *provider) : std::nullopt) {
     result.objections.push_back(*objection);
   }
   if (plan.standsInForMachines && plan.nodes) {
@@ -104,6 +118,17 @@ ProbeResult probe(const Group& group, const JobPlan& plan, const Workload& workl
                      plan.nodes->origin, plan.nodes->count)});
   }
   return result;
+}
+
+/// Collective. The probe's own rounds are cold and mostly checking, so a job that works is also timed, briefly.
+Page completePage(const Group& group, const JobPlan& plan, const Workload& workload, const ProbeResult& result,
+                  std::span<const Contender> baselines) {
+  Page page = toPage(workload, result);
+  if (result.verdict() == ExitCode::kFail) return page;
+  const BenchMethod method{.seconds = 0.25, .forReport = true};
+  const Measurement timed = measure(group, plan, workload, method, quietOptions(group, plan, workload));
+  page.views.push_back(viewOf(workload, timed, baselines));
+  return page;
 }
 
 }  // namespace
@@ -125,9 +150,14 @@ ExitCode runProbe(const ProbeFlags& flags, const Publish& publish, const ProbeSe
       settings.values.push_back({"require_provider", *provider, "--require-provider"});
     }
     requireMemoryFor(workload, plan.ranks, plan.localRanks());
-    return [&, workload](const Group& group) {
-      const ProbeResult result = probe(group, plan, workload, flags.requireProvider, seams);
-      return Report{result.verdict(), toText(workload, result), toJson(workload, result, settings)};
+    const auto baselines = findBaselines(flags.job, flags.baselines, {&workload, 1}, plan).front();
+    return [&, workload, baselines](const Group& group) {
+      const ProbeResult result = probe(group, plan, workload, flags, seams);
+      Report report{result.verdict(), toText(workload, result), toJson(workload, result, settings)};
+      if (!flags.job.report) return report;
+      const Page page = completePage(group, plan, workload, result, baselines);
+      if (group.rank == 0) report.html = toHtml(page, report, settings);
+      return report;
     };
   };
   return runJob("probe", flags.job, prepare, publish);

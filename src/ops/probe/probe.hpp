@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops/launch/plan.hpp"
+#include "ops/page/page.hpp"
 #include "ops/probe/fabric.hpp"
 #include "ops/probe/round.hpp"
 #include "ops/report.hpp"
@@ -16,6 +17,7 @@ struct ProbeFlags {
   JobFlags job{};
   WorkloadFlags workload{};
   Flag requireProvider{};
+  std::vector<std::string> baselines{};
 };
 
 struct ProbeResult {
@@ -26,6 +28,9 @@ struct ProbeResult {
   Tally tally{};
   FabricEvidence fabric{};
   std::vector<Objection> objections{};
+  // Of the rounds that have the user's shape.
+  std::vector<std::int64_t> expertLoads{};
+  Activity activity{};  ///< Only for a report.
 
   [[nodiscard]] ExitCode verdict() const;
   /// Sixteen hexadecimal digits.
@@ -33,6 +38,7 @@ struct ProbeResult {
 };
 
 [[nodiscard]] std::string toText(const Workload& workload, const ProbeResult& result);
+[[nodiscard]] Page toPage(const Workload& workload, const ProbeResult& result);
 
 [[nodiscard]] ExitCode runProbe(const ProbeFlags& flags, const Publish& publish, const ProbeSeams& seams = {});
 

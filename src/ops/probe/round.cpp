@@ -105,8 +105,10 @@ Tally& Tally::operator+=(const Tally& other) {
   return *this;
 }
 
-Findings runRound(const Group& group, Exchange& exchange, const Workload& workload, int round,
-                  const ProbeSeams& seams) {
+Findings runRound(const Group& group, Exchange& exchange, const Workload& workload, int round, const ProbeSeams& seams,
+                  Progress& progress) {
+  const auto begin = [&](std::string_view stage) { progress.begin(fmt::format("round {}: {}", round, stage)); };
+  begin("dispatching");
   const Placement placement = Placement::blocks(workload.experts, group.size);
   const Device device = exchange.device();
   const TokenSource source(workload, group.size);
@@ -122,8 +124,10 @@ Findings runRound(const Group& group, Exchange& exchange, const Workload& worklo
   exchange.synchronize();
   got = onHost(std::move(got));
   if (seams.afterDispatch) seams.afterDispatch(group, round, got);
+  begin("checking what arrived");
   Findings findings = checkArrivals(got, workload, source, placement, round, group.rank);
 
+  begin("running the experts and combining");
   const Tensor made = even ? exchange.emptyFor(got.route, workload.combineType(), workload.hidden)
                            : cuda::empty(device, workload.combineType(), got.route.rows(), workload.hidden);
   const Tensor written = device.isCuda() ? Tensor::empty(made.dtype, made.rows, made.cols) : made;
@@ -139,10 +143,12 @@ Findings runRound(const Group& group, Exchange& exchange, const Workload& worklo
   const Tensor out = placedOn(Device::cpu(), sums);
   if (seams.afterCombine) seams.afterCombine(group, round, out);
 
+  begin("checking the sums");
   const Reference reference(workload, standIn, placement, exchange.nodeOfRank());
   std::vector<float> x(workload.hidden);
   std::vector<float> y(workload.hidden);
   for (std::int64_t token = 0; token < workload.tokens; ++token) {
+    progress.advance(static_cast<double>(token) / static_cast<double>(workload.tokens));
     const std::uint64_t number = source.number(round, group.rank, token);
     const Choice choice = source.choiceOf(number);
     rows.decode(token, x);

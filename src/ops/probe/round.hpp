@@ -7,6 +7,7 @@
 
 #include "crossdock/exchange.hpp"
 #include "ops/counters.hpp"
+#include "ops/progress.hpp"
 #include "ops/workload/workload.hpp"
 
 namespace crossdock::ops {
@@ -46,6 +47,6 @@ struct Findings {
 /// memory, and in the expert layout leave the weights to combine. The experts and the checks run on the host, on
 /// copies if the exchange is on a GPU.
 [[nodiscard]] Findings runRound(const Group& group, Exchange& exchange, const Workload& workload, int round,
-                                const ProbeSeams& seams);
+                                const ProbeSeams& seams, Progress& progress);
 
 }  // namespace crossdock::ops
