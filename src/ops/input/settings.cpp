@@ -78,7 +78,7 @@ double Given::seconds() const {
   return *number;
 }
 
-std::string Given::choice(std::initializer_list<std::string_view> names) const {
+std::string Given::choice(const std::vector<std::string_view>& names) const {
   for (const std::string_view name : names) {
     if (folded(name) == folded(text)) return std::string(name);
   }
@@ -108,7 +108,7 @@ std::int64_t Settings::addInteger(const std::string& name, const Given& given, s
 }
 
 std::string Settings::addChoice(const std::string& name, const Given& given,
-                                std::initializer_list<std::string_view> names) {
+                                const std::vector<std::string_view>& names) {
   values.push_back({name, given.choice(names), given.origin});
   return values.back().value;
 }

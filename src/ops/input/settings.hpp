@@ -26,7 +26,7 @@ struct Given {
   [[nodiscard]] std::int64_t integer(std::int64_t least, std::int64_t most) const;
   [[nodiscard]] double seconds() const;
   /// The one of `names` that the text spells, whatever its case and punctuation.
-  [[nodiscard]] std::string choice(std::initializer_list<std::string_view> names) const;
+  [[nodiscard]] std::string choice(const std::vector<std::string_view>& names) const;
 };
 
 [[nodiscard]] std::optional<Given> fromFlag(std::string_view name, const Flag& flag);
@@ -48,7 +48,7 @@ struct Settings {
 
   /// These parse `given`, record it under `name` and return it.
   std::int64_t addInteger(const std::string& name, const Given& given, std::int64_t least, std::int64_t most);
-  std::string addChoice(const std::string& name, const Given& given, std::initializer_list<std::string_view> names);
+  std::string addChoice(const std::string& name, const Given& given, const std::vector<std::string_view>& names);
 
   /// The first of `candidates` that is present, with a note for each later one that says otherwise.
   [[nodiscard]] std::optional<Given> firstOf(std::initializer_list<std::optional<Given>> candidates);

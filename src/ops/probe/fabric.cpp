@@ -3,11 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <chrono>
 #include <sstream>
+#include <thread>
+#include <utility>
 
 #include "ops/launch/gather.hpp"
 #include "ops/text.hpp"
-#include "ops/workload/devices.hpp"
 
 namespace crossdock::ops {
 namespace {
@@ -90,11 +92,11 @@ std::optional<std::uint64_t> FabricEvidence::counterGrowth() const {
   return total;
 }
 
-TrafficMeter::TrafficMeter(const Group& group, const Exchange& exchange, const ProbeSeams& seams)
+TrafficMeter::TrafficMeter(const Group& group, NetworkPath path, ReadCounters readCounters)
     : group_(group),
-      exchange_(exchange),
-      seams_(seams),
-      sentBefore_(exchange.statistics().networkBytesSent),
+      path_(std::move(path)),
+      readCounters_(std::move(readCounters)),
+      sentBefore_(path_.bytesSent()),
       before_(readOwnCounters()) {
   meet(group);
 }
@@ -107,12 +109,12 @@ FabricEvidence TrafficMeter::read() const {
     mine += encode(growthBetween(before_[i], after[i]));
   }
   const std::vector<std::string> growths = allGatherStrings(group_, mine);
-  const std::vector<std::uint64_t> sent = gather(group_, exchange_.statistics().networkBytesSent - sentBefore_);
+  const std::vector<std::uint64_t> sent = gather(group_, path_.bytesSent() - sentBefore_);
 
-  FabricEvidence evidence{exchange_.transport(), std::vector<NodeTraffic>(exchange_.nodes())};
+  const std::vector<int>& nodeOfRank = path_.nodeOfRank;
+  const int lastNode = *std::max_element(nodeOfRank.begin(), nodeOfRank.end());
+  FabricEvidence evidence{path_.transport, std::vector<NodeTraffic>(lastNode + 1)};
   evidence.transport.emulatedWrites = !gatherMessages(group_, evidence.transport.emulatedWrites ? "yes" : "").empty();
-  evidence.transport.gpuPath = gpuPathsOf(group_, exchange_);
-  const std::vector<int> nodeOfRank = exchange_.nodeOfRank();
   for (int rank = 0; rank < group_.size; ++rank) {
     NodeTraffic& node = evidence.nodes[nodeOfRank[rank]];
     node.bytesSent += sent[rank];
@@ -124,9 +126,19 @@ FabricEvidence TrafficMeter::read() const {
   return evidence;
 }
 
+FabricEvidence TrafficMeter::readSettled() const {
+  FabricEvidence evidence = read();
+  // Drivers refresh their counters every few milliseconds, or as rarely as every two seconds.
+  for (const int milliseconds : {50, 2000}) {
+    if (!anyFails(judgeCounters(evidence))) break;
+    std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+    evidence = read();
+  }
+  return evidence;
+}
+
 std::vector<CounterReading> TrafficMeter::readOwnCounters() const {
-  const std::vector<std::string> devices = exchange_.transport().devices;
-  return seams_.readCounters ? seams_.readCounters(devices) : readCounters(devices);
+  return readCounters_ ? readCounters_(path_.transport.devices) : readCounters(path_.transport.devices);
 }
 
 bool providerMatches(const std::string& provider, const std::string& wanted) {
@@ -150,11 +162,46 @@ std::optional<Objection> judgeProvider(const FabricEvidence& evidence, const std
     return Objection{ExitCode::kInconclusive,
                      fmt::format("--require-provider {} cannot be met on one node; run on two or more", required)};
   }
-  if (providerMatches(evidence.transport.provider, required)) return std::nullopt;
-  return Objection{ExitCode::kFail,
-                   fmt::format("the rows went over {0}, not {1}; run with CROSSDOCK_PROVIDER={1} to learn why it was "
-                               "passed over",
-                               evidence.transport.provider, required)};
+  const Transport& used = evidence.transport;
+  if (providerMatches(used.provider, required)) return std::nullopt;
+  const bool chosenByTorch = used.library == "NCCL" || used.library == "Gloo";
+  const std::string remedy =
+      chosenByTorch ? fmt::format("{} chose that, and `crossdock doctor` shows what the machine offers", used.library)
+                    : fmt::format("run with CROSSDOCK_PROVIDER={} to learn why it was passed over", required);
+  return Objection{ExitCode::kFail, fmt::format("the rows went over {}, not {}; {}", used.provider, required, remedy)};
+}
+
+bool anyFails(const std::vector<Objection>& objections) {
+  return std::any_of(objections.begin(), objections.end(),
+                     [](const Objection& objection) { return objection.severity == ExitCode::kFail; });
+}
+
+std::vector<std::vector<std::string>> describeFabric(const FabricEvidence& fabric) {
+  using Row = std::vector<std::string>;
+  constexpr std::size_t kMostNodes = 8;
+  const auto bytes = [](std::uint64_t count) { return formatBytes(static_cast<double>(count)); };
+  if (!fabric.tested()) return {Row{"fabric", "not tested: all ranks are on one node"}};
+  std::vector<Row> rows;
+  rows.push_back({"fabric", fmt::format("{} ({}){}{}", fabric.transport.provider, fabric.transport.library,
+                                        fabric.transport.emulatedWrites ? ", with writes emulated in software" : "",
+                                        fabric.loopback ? " on loopback; no real network was tested" : "")});
+  if (!fabric.transport.gpuPath.empty()) rows.push_back({"GPU to NIC", "through " + fabric.transport.gpuPath});
+  if (fabric.loopback) {
+    const auto growth = fabric.counterGrowth();
+    rows.push_back({"traffic", fmt::format("sent {}; lo {}", bytes(fabric.bytesSent()),
+                                           growth ? "grew by " + bytes(*growth) : "is unreadable")});
+    return rows;
+  }
+  for (std::size_t node = 0; node < std::min(fabric.nodes.size(), kMostNodes); ++node) {
+    const NodeTraffic& traffic = fabric.nodes[node];
+    const auto growth = traffic.counterGrowth();
+    const std::string devices =
+        traffic.devices.size() == 1 ? traffic.devices[0].device : counted(std::ssize(traffic.devices), "NIC");
+    rows.push_back({fmt::format("node {}", node), fmt::format("sent {}; {} {}", bytes(traffic.bytesSent), devices,
+                                                              growth ? "grew by " + bytes(*growth) : "unreadable")});
+  }
+  if (fabric.nodes.size() > kMostNodes) rows.push_back({"...", "--json lists every node"});
+  return rows;
 }
 
 }  // namespace crossdock::ops

@@ -1,20 +1,24 @@
 #pragma once
 
-// The proof that tokens took the path between nodes that they were meant to.
+// The proof that tokens took the path between nodes that they were meant to. The train-step gate shares it.
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "crossdock/exchange.hpp"
-#include "ops/probe/round.hpp"
+#include "crossdock/group.hpp"
+#include "crossdock/statistics.hpp"
+#include "ops/counters.hpp"
 #include "ops/report.hpp"
 
 namespace crossdock::ops {
 
 /// By how much each node's counters must grow.
 inline constexpr std::uint64_t kCounterThreshold = 1 << 20;
+/// What every node sends, so that healthy counters pass their threshold with room to spare.
+inline constexpr std::uint64_t kBytesPerNode = 2 * kCounterThreshold;
 
 struct DeviceGrowth {
   std::string device;
@@ -31,7 +35,7 @@ struct NodeTraffic {
 };
 
 struct FabricEvidence {
-  /// This rank's, except that writes count as emulated if they are on any rank, and every rank's GPU path is named.
+  /// This rank's, except that writes count as emulated if they are on any rank.
   Transport transport{};
   std::vector<NodeTraffic> nodes{};
   bool loopback = false;  ///< The nodes are processes of one machine that talk over `lo`.
@@ -47,19 +51,31 @@ struct Objection {
   std::string reason;
 };
 
+/// How one rank reaches other nodes: through an exchange, or through another library.
+struct NetworkPath {
+  Transport transport;
+  std::vector<int> nodeOfRank;
+  std::function<std::uint64_t()> bytesSent;  ///< By the rank's own count, so far.
+};
+
 /// Watches one rank's NICs from its construction on. All methods are collective.
 class TrafficMeter {
  public:
-  TrafficMeter(const Group& group, const Exchange& exchange, const ProbeSeams& seams);
+  using ReadCounters = std::function<std::vector<CounterReading>(const std::vector<std::string>& devices)>;
+
+  /// Without `readCounters`, the machine's are read.
+  TrafficMeter(const Group& group, NetworkPath path, ReadCounters readCounters = {});
 
   [[nodiscard]] FabricEvidence read() const;
+  /// Likewise, but gives counters that fall short some time to catch up.
+  [[nodiscard]] FabricEvidence readSettled() const;
 
  private:
   [[nodiscard]] std::vector<CounterReading> readOwnCounters() const;
 
   const Group& group_;
-  const Exchange& exchange_;
-  const ProbeSeams& seams_;
+  NetworkPath path_;
+  ReadCounters readCounters_;
   std::uint64_t sentBefore_;
   std::vector<CounterReading> before_;
 };
@@ -69,5 +85,9 @@ class TrafficMeter {
 
 [[nodiscard]] std::vector<Objection> judgeCounters(const FabricEvidence& evidence);
 [[nodiscard]] std::optional<Objection> judgeProvider(const FabricEvidence& evidence, const std::string& required);
+[[nodiscard]] bool anyFails(const std::vector<Objection>& objections);
+
+/// Rows for a report's table.
+[[nodiscard]] std::vector<std::vector<std::string>> describeFabric(const FabricEvidence& fabric);
 
 }  // namespace crossdock::ops

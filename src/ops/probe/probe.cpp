@@ -3,8 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
-#include <thread>
 
 #include "ops/bench/baselines.hpp"
 #include "ops/json.hpp"
@@ -18,8 +16,6 @@ namespace {
 
 /// The second round runs in memory that the first has used, and takes the other path through combine.
 constexpr int kRounds = 2;
-/// What every node sends, so that healthy counters pass their threshold with room to spare.
-constexpr std::uint64_t kBytesPerNode = 2 * kCounterThreshold;
 
 /// A round in which each rank has one expert and sends to the next node, whatever the user's shape and routing.
 Workload fillerFor(const Workload& workload, const std::vector<int>& nodeOfRank) {
@@ -47,22 +43,6 @@ bool sentEnough(const FabricEvidence& evidence) {
                                            [](const NodeTraffic& node) { return node.bytesSent >= kBytesPerNode; });
 }
 
-bool anyFails(const std::vector<Objection>& objections) {
-  return std::any_of(objections.begin(), objections.end(),
-                     [](const Objection& objection) { return objection.severity == ExitCode::kFail; });
-}
-
-/// Drivers refresh their counters every few milliseconds, or as rarely as every two seconds.
-FabricEvidence readSettled(const TrafficMeter& meter) {
-  FabricEvidence evidence = meter.read();
-  for (const int milliseconds : {50, 2000}) {
-    if (!anyFails(judgeCounters(evidence))) break;
-    std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
-    evidence = meter.read();
-  }
-  return evidence;
-}
-
 /// Collective. Every rank gets all ranks' objections, and so reaches the same verdict.
 void objectTogether(const Group& group, const std::string& mine, std::vector<Objection>& objections) {
   std::vector<std::string> reasons = gatherMessages(group, mine);
@@ -87,7 +67,8 @@ ProbeResult probe(const Group& group, const JobPlan& plan, const Workload& workl
   const std::vector<int> nodeOfRank = exchange.nodeOfRank();
   ProbeResult result{.nodeSizes = nodeSizesOf(nodeOfRank), .ranks = group.size, .gpus = std::move(gpus)};
 
-  const TrafficMeter meter(group, exchange, seams);
+  const auto bytesSent = [&] { return exchange.statistics().networkBytesSent; };
+  const TrafficMeter meter(group, {exchange.transport(), nodeOfRank, bytesSent}, seams.readCounters);
   Findings mine;
   const auto run = [&](const Workload& shape) {
     Findings found = runRound(group, exchange, shape, result.rounds, seams, progress);
@@ -100,7 +81,8 @@ ProbeResult probe(const Group& group, const JobPlan& plan, const Workload& workl
   if (flags.job.report) result.activity = gatherActivity(group, exchange, kRounds);
   if (!sentEnough(meter.read())) run(fillerFor(workload, nodeOfRank));
   progress.begin("reading the NICs' counters");
-  result.fabric = readSettled(meter);
+  result.fabric = meter.readSettled();
+  result.fabric.transport.gpuPath = gpuPathsOf(group, exchange);
 
   for (const Tally& tally : gather(group, mine.tally)) result.tally += tally;
   objectTogether(group, mine.firstFault, result.objections);
