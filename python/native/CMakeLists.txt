@@ -11,11 +11,13 @@ target_compile_options(${nanobind_library} PRIVATE -w)
 # Compiled in, so that the module needs none of the libraries that the rest of the program does.
 set(ops ${PROJECT_SOURCE_DIR}/src/ops)
 target_sources(crossdock_python PRIVATE
-  determinism.cpp ${ops}/determinism/rules.cpp ${ops}/input/environment.cpp ${ops}/text.cpp)
+  determinism.cpp ${ops}/determinism/rules.cpp ${ops}/input/environment.cpp ${ops}/text.cpp
+  job.cpp ${ops}/input/settings.cpp ${ops}/launch/plan.cpp ${ops}/memory.cpp
+  transport_proof.cpp ${ops}/probe/fabric.cpp)
 target_include_directories(crossdock_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(crossdock_python PROPERTIES OUTPUT_NAME _native)
 target_compile_definitions(crossdock_python PRIVATE CROSSDOCK_VERSION="${PROJECT_VERSION}")
-target_link_libraries(crossdock_python PRIVATE crossdock fmt::fmt)
+target_link_libraries(crossdock_python PRIVATE crossdock crossdock_job fmt::fmt)
 # The library's symbols must not meet those of another copy, or of torch's fmt, in the same process.
 target_link_options(crossdock_python PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic)
 

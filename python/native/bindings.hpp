@@ -8,6 +8,8 @@ namespace crossdock::python {
 
 void bindDeterminism(nb::module_& module);
 void bindExchange(nb::module_& module);
+void bindJob(nb::module_& module);
 void bindKernels(nb::module_& module);
+void bindTransportProof(nb::module_& module);
 
 }  // namespace crossdock::python

@@ -16,6 +16,8 @@ NB_MODULE(_native, module) {
   bindExchange(module);
   bindKernels(module);
   bindDeterminism(module);
+  bindJob(module);
+  bindTransportProof(module);
   module.attr("version") = CROSSDOCK_VERSION;
   module.def("cuda_architectures", cuda::architectures);
   module.def("cuda_unavailable_reason", cuda::unavailableReason);

@@ -19,22 +19,6 @@ std::set<Session*>& openSessions() {
   return *sessions;
 }
 
-Group groupOf(int rank, int size, nb::handle allGather) {
-  return {rank, size, [=](const void* mine, std::size_t bytes, void* all) {
-            const nb::gil_scoped_acquire gil;
-            const nb::list parts(allGather(nb::bytes(mine, bytes)));
-            const auto fits = [&](nb::handle part) {
-              return nb::isinstance<nb::bytes>(part) && nb::len(part) == bytes;
-            };
-            if (parts.size() != static_cast<std::size_t>(size) || !std::all_of(parts.begin(), parts.end(), fits)) {
-              reject("the result of all_gather", parts, fmt::format("{} bytes from each of {} ranks", bytes, size));
-            }
-            for (int from = 0; from < size; ++from) {
-              std::memcpy(static_cast<char*>(all) + from * bytes, nb::bytes(parts[from]).data(), bytes);
-            }
-          }};
-}
-
 /// Throws the first rank's problem on every rank.
 void failTogether(const Group& group, const std::optional<Error>& problem) {
   const std::string mine = problem ? static_cast<char>(problem->code()) + std::string(problem->what()) : "";
@@ -50,6 +34,22 @@ void failTogether(const Group& group, const std::optional<Error>& problem) {
 }
 
 }  // namespace
+
+Group groupOf(int rank, int size, nb::handle allGather) {
+  return {rank, size, [=](const void* mine, std::size_t bytes, void* all) {
+            const nb::gil_scoped_acquire gil;
+            const nb::list parts(allGather(nb::bytes(mine, bytes)));
+            const auto fits = [&](nb::handle part) {
+              return nb::isinstance<nb::bytes>(part) && nb::len(part) == bytes;
+            };
+            if (parts.size() != static_cast<std::size_t>(size) || !std::all_of(parts.begin(), parts.end(), fits)) {
+              reject("the result of all_gather", parts, fmt::format("{} bytes from each of {} ranks", bytes, size));
+            }
+            for (int from = 0; from < size; ++from) {
+              std::memcpy(static_cast<char*>(all) + from * bytes, nb::bytes(parts[from]).data(), bytes);
+            }
+          }};
+}
 
 Session::Session(int rank, int size, const nb::callable& allGather, const nb::dict& options) : rank_(rank) {
   if (size < 1 || rank < 0 || rank >= size)

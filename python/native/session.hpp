@@ -74,6 +74,9 @@ class Session {
   bool shrinking_ = false;
 };
 
+/// The caller keeps `allGather` alive.
+[[nodiscard]] Group groupOf(int rank, int size, nb::handle allGather);
+
 /// How long set-up waits for the process group. A bad `timeout` is left for the constructor to report.
 [[nodiscard]] double setUpSeconds(nb::handle timeout);
 

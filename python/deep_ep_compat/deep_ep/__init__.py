@@ -6,6 +6,7 @@ from deep_ep._adapter.config import Config
 from deep_ep._adapter.domains import destroy_all_managed_nccl_comm, get_logical_domain_size, get_physical_domain_size
 from deep_ep._adapter.experimental import BucketBuffer, BucketSession, BufferAllocator, EngramBuffer, PPBuffer
 from deep_ep._adapter.handle import EPHandle
+from deep_ep._adapter.link import crossdock_engines
 from deep_ep.buffers.elastic import ElasticBuffer
 from deep_ep.buffers.ep import EPBuffer
 from deep_ep.buffers.legacy import Buffer
@@ -30,6 +31,7 @@ __all__ = [
     "HybridEPBuffer",
     "HybridEpConfigInstance",
     "PPBuffer",
+    "crossdock_engines",
     "destroy_all_managed_nccl_comm",
     "get_logical_domain_size",
     "get_physical_domain_size",

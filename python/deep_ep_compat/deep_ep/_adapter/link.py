@@ -89,6 +89,14 @@ class Link:
 _links: weakref.WeakValueDictionary[Hashable, Link] = weakref.WeakValueDictionary()
 
 
+def crossdock_engines(group: Any) -> list[Engine]:
+    """Not in DeepEP. The engines behind the live buffers of `group`, for their `statistics()` and `transport()`.
+
+    A buffer that was built with `enable_shrink` keeps its engine to itself.
+    """
+    return [link.engine for link in list(_links.values()) if link.group is group]
+
+
 def connect(group: Any, read_settings: Callable[[], Settings] = Settings) -> tuple[Link, bool]:
     """Collective. Returns a link, and whether its device is certain. What `read_settings` raises, all ranks raise.
 
