@@ -201,9 +201,9 @@ def run_crossdock(build: Path, cluster: Cluster, shape: Shape, iterations: int, 
     return run_together(commands)
 
 
-def run_python(python: Path, task: str, shape: Shape, iterations: int) -> Report:
-    """Runs a task of python_ranks.py on two ranks of one node."""
-    program = [str(python), str(Path(__file__).with_name("python_ranks.py")), task, *_workload(shape, iterations)]
+def run_python(python: Path, task: str, shape: Shape, iterations: int, script: str = "python_ranks.py") -> Report:
+    """Runs a task of `script` on two ranks of one node."""
+    program = [str(python), str(Path(__file__).with_name(script)), task, *_workload(shape, iterations)]
     job = {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CROSSDOCK_THREADS": "1"}
     cpus = cores()
     with tempfile.TemporaryDirectory() as folder:

@@ -253,6 +253,20 @@ def python_suite(bench: Bench) -> Table:
     return table
 
 
+def megatron_suite(bench: Bench) -> Table:
+    if not bench.python.exists():
+        raise BenchError(f"there is no {bench.python}; run `make bench`, or give --python")
+    table = Table("A step of Megatron-Core's MoELayer, two ranks", "alltoall on Gloo")
+    shape, steps = (Shape(8, 64), 1) if bench.smoke else (Shape(512, 2048), 3)
+    print(f"measuring {shape}: Megatron's dispatchers", file=sys.stderr)
+    (times,) = bench.take_turns([partial(run_python, bench.python, "race", shape, steps, "megatron_ranks.py")])
+    for part, most in (("communication", 0.2), ("step", 1)):
+        for backend in ("deepep", "hybridep"):
+            ours, theirs = times[f"{backend}_{part}"], times[f"alltoall_{part}"]
+            table.add(f"{part} time, {backend}", shape, show_time(ours), show_time(theirs), ours / theirs, most=most)
+    return table
+
+
 SUITES = {
     "node": node_suite,
     "memory": memory_suite,
@@ -260,6 +274,7 @@ SUITES = {
     "shaped": shaped_suite,
     "planning": planning_suite,
     "python": python_suite,
+    "megatron": megatron_suite,
 }
 
 
