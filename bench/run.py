@@ -32,6 +32,7 @@ from contestants import (
     run_together,
     shaped_cluster,
 )
+from generate_suite import measure_generate
 from progress import Progress
 
 MIB = 1 << 20
@@ -267,6 +268,13 @@ def megatron_suite(bench: Bench) -> Table:
     return table
 
 
+def generate_suite(bench: Bench) -> Table:
+    table = Table("Sharded generate, two ranks, a small Qwen3-MoE in FP32", "Unsharded")
+    for measure, shape, ours, theirs in measure_generate(bench.python, bench.rounds, bench.smoke):
+        table.add(measure, shape, f"{ours:.1f} tokens/s", f"{theirs:.1f} tokens/s", ours / theirs)
+    return table
+
+
 SUITES = {
     "node": node_suite,
     "memory": memory_suite,
@@ -275,6 +283,7 @@ SUITES = {
     "planning": planning_suite,
     "python": python_suite,
     "megatron": megatron_suite,
+    "generate": generate_suite,
 }
 
 

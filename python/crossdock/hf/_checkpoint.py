@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 CONFIG = "config.json"
@@ -29,6 +29,7 @@ class Checkpoint:
         self._hub: dict[str, Any] | None = None
         #: Of a checkpoint on the hub. All files come from this one, even if the branch moves meanwhile.
         self.commit: str | None = None
+        self._doubt = ""
         if self._folder.is_file():
             raise ValueError(f"{self.name} is a file; give the folder that holds {CONFIG}")
         if not self._folder.is_dir():
@@ -45,7 +46,9 @@ class Checkpoint:
             return self._folder / file if (self._folder / file).is_file() else None
         try:
             return Path(hf_hub_download(self.name, file, **self._hub))
-        except EntryNotFoundError:
+        except EntryNotFoundError as error:
+            if isinstance(error, LocalEntryNotFoundError):
+                self._doubt = " in the cache, and the hub is off or out of reach"
             return None
 
     def read_json(self, file: str) -> dict[str, Any] | None:
@@ -69,7 +72,9 @@ class Checkpoint:
                 return dict.fromkeys(tensors.keys(), WEIGHTS)
         index = self.read_json(INDEX)
         if index is None:
-            raise ValueError(f"{self.name} has neither {WEIGHTS} nor {INDEX}; give a checkpoint in safetensors")
+            raise ValueError(
+                f"{self.name} has neither {WEIGHTS} nor {INDEX}{self._doubt}; give a checkpoint in safetensors"
+            )
         files = index.get("weight_map")
         if not isinstance(files, dict):
             raise ValueError(f"{INDEX} of {self.name} has no weight_map; restore it")
@@ -82,7 +87,9 @@ class Checkpoint:
     def open(self, file: str) -> Iterator[Any]:
         path = self.find(file)
         if path is None:
-            raise ValueError(f"{self.name} lacks {file}, which its index names; copy or download it again")
+            raise ValueError(
+                f"{self.name} lacks {file}{self._doubt}; its index names that file, so copy or download it again"
+            )
         try:
             with safe_open(path, framework="pt") as tensors:
                 yield tensors

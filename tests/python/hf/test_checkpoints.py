@@ -139,6 +139,7 @@ def test_a_subgroup_saves_and_loads_and_a_lone_loader_does_not_wait_for_long(run
     def work(world):
         group = dist.new_group([1, 2])
         if world.rank == 0:
+            crossdock._native.set_up_seconds = lambda timeout: timeout or 0  # Without its floor of some seconds.
             with pytest.raises(crossdock.DeadlineError, match="not all 3 ranks have come"):
                 crossdock.hf.from_pretrained(world.folder, timeout=0.2)
             return
@@ -168,13 +169,15 @@ def test_a_rank_needs_only_the_hubs_files_with_its_own_experts(run_ranks):
             references.mkdir(exist_ok=True)
             (references / "main").write_text(commit)
 
-        def load(name):
-            return crossdock.hf.from_pretrained(name, cache_dir=cache, local_files_only=True)
+        def load(name, **options):
+            return crossdock.hf.from_pretrained(name, cache_dir=cache, local_files_only=True, **options)
 
         store("a" * 40)
         same_weights(load("org/tiny"), whole)
         with pytest.raises(crossdock.InvalidArgumentError, match="org/other is no folder, and the hub did not"):
             load("org/other")
+        with pytest.raises(crossdock.InvalidArgumentError, match=r"rank 1.*lacks 2\.safetensors in the cache"):
+            load("org/tiny", placement=crossdock.Placement([0, 0, 1, 1, 1], 2))
         store("ab"[world.rank] * 40)
         with pytest.raises(crossdock.MismatchError, match="commit"):
             load("org/tiny")

@@ -42,7 +42,7 @@ def test_ranks_may_decode_in_different_ways(run_ranks, device):
             {"do_sample": True, "num_return_sequences": 2},
             {"num_beams": 3},
             {"use_cache": False},
-            alone | {"prompt_lookup_num_tokens": 2},
+            alone | {"prompt_lookup_num_tokens": 2, "eos_token_id": 1},
             alone | {"assistant_model": build(seed=1).to(world.device)},
         ]
         for turn in range(len(ways)):

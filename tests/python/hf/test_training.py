@@ -3,8 +3,10 @@
 import copy
 import math
 import random
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -167,6 +169,18 @@ def test_a_bad_model_on_one_rank_raises_on_all(run_ranks):
             good(**batch(0))
 
     run_ranks(work, 2)
+
+
+def test_the_example_learns_to_count(run_ranks, capsys):
+    example = Path(__file__).parents[3] / "examples" / "transformers_moe.py"
+
+    def work(world):
+        dist.init_process_group = lambda backend: None
+        sys.argv = [str(example), str(world.folder / "saved")]
+        runpy.run_path(str(example))
+
+    run_ranks(work, 2)
+    assert "rank 1 has experts (4, 5, 6, 7) and counts [1, 2, 3, 4, 5, 6, 7, 8, 9]" in capsys.readouterr().out
 
 
 def test_the_rest_of_the_package_does_not_import_transformers():
