@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +15,6 @@ def measure_generate(python: Path, rounds: int, smoke: bool) -> list[tuple[str, 
     if not python.exists():
         raise BenchError(f"there is no {python}; run `make bench`, or give --python")
     hidden, new_tokens, batches = (64, 2, [2]) if smoke else (1024, 32, [2, 16, 64])
-    print(f"measuring generate for batches of {', '.join(map(str, batches))}", file=sys.stderr)
     command = ["taskset", "-c", ",".join(map(str, cores()[:2])), str(python)]
     command += [str(Path(__file__).with_name("generate_ranks.py")), "--batches", *map(str, batches)]
     command += ["--hidden", str(hidden), "--new-tokens", str(new_tokens), "--rounds", str(rounds)]

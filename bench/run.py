@@ -270,6 +270,7 @@ def megatron_suite(bench: Bench) -> Table:
 
 def generate_suite(bench: Bench) -> Table:
     table = Table("Sharded generate, two ranks, a small Qwen3-MoE in FP32", "Unsharded")
+    bench.progress.show("sharded and unsharded generate", 0, 1)
     for measure, shape, ours, theirs in measure_generate(bench.python, bench.rounds, bench.smoke):
         table.add(measure, shape, f"{ours:.1f} tokens/s", f"{theirs:.1f} tokens/s", ours / theirs)
     return table

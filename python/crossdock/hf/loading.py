@@ -94,7 +94,8 @@ def _build_empty(checkpoint: Checkpoint, config: Any, dtype: Any, attention: str
 def _allocate(model: Any, device: torch.device) -> None:
     for parameter in model.parameters():
         # Swapping keeps tied parameters tied.
-        torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty_like(parameter, device=device)))
+        real = nn.Parameter(torch.empty_like(parameter, device=device))
+        torch.utils.swap_tensors(parameter, real)  # type: ignore[no-untyped-call]
     # The only buffers of these architectures are the rotary frequencies, which are computed and not stored.
     if (rotary := model.base_model.rotary_emb) is not None:
         model.base_model.rotary_emb = type(rotary)(config=model.config).to(device)

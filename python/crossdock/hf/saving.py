@@ -79,9 +79,10 @@ def _plan(model: Any, max_shard_size: int | str) -> dict[str, list[str]]:
             sizes[name] = owner.exchange.num_experts * parameter.shape[1:].numel() * parameter.element_size()
         else:
             sizes[name] = parameter.nbytes
-    return split_state_dict_into_shards_factory(
+    files: dict[str, list[str]] = split_state_dict_into_shards_factory(
         sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=max_shard_size
     ).filename_to_tensors
+    return files
 
 
 def _stored(model: Any, name: str) -> Iterable[tuple[str, Tensor]]:
