@@ -20,6 +20,8 @@ interpreter = -DPython_EXECUTABLE="$$(cd "$(VENV)" && pwd)/bin/python"
 
 .PHONY: test-gpu bench-gpu demo test test-wheel test-cluster sanitize lint bench
 .NOTPARALLEL:
+# Otherwise every process compiles PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo:
 	@scripts/install-packages build
