@@ -29,12 +29,13 @@ _MOVE = "to move the exchange, give every rank's x on the new device"
 
 
 class Dock:
-    __slots__ = ("calls", "engine", "group", "movable", "options", "reduction")
+    __slots__ = ("calls", "engine", "group", "movable", "on_host", "options", "reduction")
 
     def __init__(
         self, group: dist.ProcessGroup | Group | None, reduction: ReductionLike, movable: bool, options: dict[str, Any]
     ) -> None:
         self.engine = Engine(group, **options)
+        self.on_host = self.engine.device.type == "cpu"
         self.group = group
         self.options = options
         self.reduction = reduction
@@ -48,7 +49,9 @@ class Dock:
 
     def follow(self, x: object) -> None:
         """Before a dispatch: moves to the device of `x` if all ranks want to, and fails on all if only some do."""
-        if self.movable and isinstance(x, Tensor) and x.device != self.engine.device and (x.is_cuda or x.is_cpu):
+        if not self.movable or not isinstance(x, Tensor) or (self.on_host and x.is_cpu):
+            return
+        if x.device != self.engine.device and (x.is_cuda or x.is_cpu):
             self._move(x.device)
 
     def _move(self, device: torch.device) -> None:
@@ -68,6 +71,7 @@ class Dock:
             raise
         self.options.update(num_experts=None, placement=old.placement, timeout=old.timeout, device=device)
         self.engine = Engine(self.group, **self.options)
+        self.on_host = device.type == "cpu"
 
     def _is_vote(self, error: Error) -> bool:
         return len(error.ranks) == self.engine.size and _MOVE in str(error)

@@ -15,7 +15,7 @@ from torch import Tensor
 from crossdock import engine
 from crossdock._autograd import CombineNode, DispatchNode, Ticket, give_turn, take_turn, undifferentiable, wanted
 from crossdock._dock import Dock
-from crossdock._handles import held, hold
+from crossdock._handles import hold_eagerly
 from crossdock.errors import Error, InvalidArgumentError
 from crossdock.route import Dispatched, Route
 
@@ -80,18 +80,22 @@ def dispatch(
     dock: Dock, experts: int, x: Tensor, to: Any, weights: Tensor | None, scales: Tensor | None, options: Any
 ) -> Dispatched:
     """`to` is the expert ids or a route, and `experts` the number of local experts."""
-    try:
-        tables = _prepare_dispatch(x, to, scales, options)
-    except Error as error:
-        dock.refuse(error)
+    wants = wanted(x, weights)
+    tables = None
+    if wants or options or scales is not None or isinstance(to, Route):
+        try:
+            tables = _prepare_dispatch(x, to, scales, options)
+        except Error as error:
+            dock.refuse(error)
     if tables is None:
         dock.follow(x)
-    wants = wanted(x, weights)
     try:
-        if tables is None:
-            got = dock.next_call().dispatch(x, to, weights=weights, scales=scales, tag=wants, **options)
-        else:
+        if tables is not None:
             got = dock.next_call().dispatch_along(x, tables, weights=weights, scales=scales, tag=wants, **options)
+        elif options:
+            got = dock.next_call().dispatch(x, to, weights=weights, scales=scales, tag=wants, **options)
+        else:  # Unpacking even an empty mapping takes the interpreter's slow path.
+            got = dock.next_call().dispatch(x, to, weights=weights, scales=scales, tag=wants)
     except Error as error:
         dock.fail(error)
     return _deliver(dock, dock.calls, wants, experts, x, to, weights, options, got)
@@ -136,9 +140,10 @@ def _deliver(
             fixed = options.get("capacity") is not None or options.get("expert_stride") is not None
             if options.get("placement") is not None:
                 experts = len(tables.placement.experts_of(dock.engine.rank))
-        tokens, topk = to.shape
-        device, version = dock.engine.device, _version_of(row_weights)
-        to = Route(hold(tables), layout, tokens, topk, tables.rows, experts, fixed, device, row_weights, version)  # type: ignore[arg-type]
+        tokens, topk = tables.tokens, tables.topk
+        device, version = dock.engine.device, None if row_weights is None else _version_of(row_weights)
+        handle = hold_eagerly(tables)
+        to = Route(handle, layout, tokens, topk, tables.rows, experts, fixed, device, row_weights, version, tables)  # type: ignore[arg-type]
     return Dispatched(rows, got.scales, row_weights, got.ids, to, got.masked_ranks)
 
 
@@ -165,7 +170,7 @@ def _prepare_combine(
     tracked = wants != 0 or (len(biases) != 0 and any(wanted(bias, None) for bias in biases))
     if out is not None and (tracked or wanted(out, None)):
         raise InvalidArgumentError("out is given, but a tensor requires grad; leave out `out`, or use torch.no_grad()")
-    return held(route._handle), wants, tracked
+    return route.tables, wants, tracked
 
 
 def combine(

@@ -14,6 +14,8 @@ from torch import Tensor
 from crossdock.errors import InvalidArgumentError
 
 _HOST = torch.device("cpu")
+_BATCH = 16
+_spares: list[tuple[Tensor, dict[str, Any]]] = []
 
 
 def blank(length: int | torch.SymInt = 1) -> Tensor:
@@ -25,6 +27,20 @@ def hold(payload: object, length: int = 1) -> Tensor:
     handle = blank(length)
     handle.untyped_storage().__dict__["crossdock"] = payload
     return handle
+
+
+def hold_eagerly(payload: object) -> Tensor:
+    """`hold` for the hot path. Moving rows empties the caches, so handles are far cheaper when made in batches."""
+    while True:
+        try:
+            handle, box = _spares.pop()
+        except IndexError:
+            # They serve later calls too, so this call's modes must neither see nor shape them.
+            with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.inference_mode(False):  # type: ignore[attr-defined]
+                _spares.extend([(handle := blank(), handle.untyped_storage().__dict__) for _ in range(_BATCH)])
+        else:
+            box["crossdock"] = payload
+            return handle
 
 
 def held(handle: Tensor) -> Any:

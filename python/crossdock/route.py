@@ -13,7 +13,19 @@ from crossdock._handles import held
 class Route:
     """Where one dispatch put every row. Any number may be alive, and each may be used any number of times."""
 
-    __slots__ = ("_device", "_experts", "_fixed", "_handle", "_version", "_weights", "layout", "rows", "tokens", "topk")
+    __slots__ = (
+        "_device",
+        "_experts",
+        "_fixed",
+        "_handle",
+        "_tables",
+        "_version",
+        "_weights",
+        "layout",
+        "rows",
+        "tokens",
+        "topk",
+    )
 
     def __init__(
         self,
@@ -27,8 +39,11 @@ class Route:
         device: torch.device,
         weights: Tensor | None,
         version: int | None = 0,
+        tables: engine.Route | None = None,
     ) -> None:
         self._handle = handle
+        # What the handle holds, if an eager call made it; looking it up costs microseconds.
+        self._tables = tables
         self.layout = layout
         #: The tokens that this rank sent.
         self.tokens = tokens
@@ -46,7 +61,7 @@ class Route:
     @property
     def tables(self) -> engine.Route:
         """The engine's route, which says where each row came from. Not available in compiled code."""
-        tables: engine.Route = held(self._handle)
+        tables: engine.Route = held(self._handle) if self._tables is None else self._tables
         return tables
 
     @property

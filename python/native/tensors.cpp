@@ -11,6 +11,7 @@
 #include <deque>
 
 #include "arguments.hpp"
+#include "quick_read.hpp"
 
 namespace crossdock::python {
 namespace {
@@ -30,6 +31,7 @@ struct Torch {
   nb::handle dataPtr = intern("data_ptr"), dtype = intern("dtype"), shape = intern("shape"), stride = intern("stride");
   nb::handle isCpu = intern("is_cpu"), isNeg = intern("is_neg"), view = intern("view");
 
+  QuickReader quickReader{tensorType};
   std::deque<ElementType> types;
 
   static nb::handle get(nb::object object) { return object.release(); }
@@ -119,6 +121,14 @@ void preferHugePages(const Tensor& tensor) {
   madvise(tensor.row(0) + skip, bytes - skip, MADV_HUGEPAGE);
 }
 
+/// The imaginary part of a conjugate is stored with the wrong sign.
+void refuseIfNegated(std::string_view name, nb::handle object, DType dtype) {
+  if ((dtype == DType::kFP32 || dtype == DType::kFP16 || dtype == DType::kFP64) &&
+      object.attr(torch->isNeg)().is(Py_True)) {
+    refuse(fmt::format("{} is a negated view; call resolve_neg() on it", name));
+  }
+}
+
 void copyRows(const Tensor& from, const Tensor& to, RowSpan rows) {
   if (from.rowStride == from.cols) {
     std::memcpy(to.row(rows.first), from.row(rows.first), rows.count * from.rowBytes());
@@ -178,6 +188,11 @@ Device deviceOf(std::string_view name, nb::handle tensor) {
 }
 
 View readTensor(std::string_view name, nb::handle object, Device device, Form form) {
+  if (std::optional<Tensor> tensor = device.isCuda() ? std::nullopt : torch->quickReader.read(object)) {
+    refuseIfNegated(name, object, tensor->dtype);
+    const ElementType& type = elementTypeOf(tensor->dtype);
+    return {*std::move(tensor), &type};
+  }
   if (const Device actual = deviceOf(name, object); actual != device) {
     refuse(fmt::format("{} is on device {}; move it to {}", name, nameOf(actual), nameOf(device)));
   }
@@ -200,11 +215,7 @@ View readTensor(std::string_view name, nb::handle object, Device device, Form fo
   if (dimensions != 2 && (dimensions != 1 || form != Form::kColumn)) {
     refuse(fmt::format("{} has shape {}; give a matrix", name, textOf(nb::list(shape))));
   }
-  // The imaginary part of a conjugate is stored with the wrong sign.
-  if ((type.dtype == DType::kFP32 || type.dtype == DType::kFP16 || type.dtype == DType::kFP64) &&
-      object.attr(torch->isNeg)().is(Py_True)) {
-    refuse(fmt::format("{} is a negated view; call resolve_neg() on it", name));
-  }
+  refuseIfNegated(name, object, type.dtype);
   tensor.rows = itemOf(shape, 0);
   if (dimensions == 2) tensor.cols = itemOf(shape, 1);
   // Torch gives a dimension of one element any stride.

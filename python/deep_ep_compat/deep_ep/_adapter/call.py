@@ -36,7 +36,7 @@ class Call:
     def __enter__(self) -> Call:
         self.link.lock.acquire()
         self._grad = torch.is_grad_enabled()
-        torch.set_grad_enabled(False)
+        torch._C._set_grad_enabled(False)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -47,7 +47,7 @@ class Call:
                     self._caller.wait_stream(torch.cuda.current_stream(self.link.device))
                 torch.cuda.set_stream(self._caller)
         finally:
-            torch.set_grad_enabled(self._grad)
+            torch._C._set_grad_enabled(self._grad)
             self.link.lock.release()
         if isinstance(error, Error):
             reword(error, self._names)
