@@ -20,9 +20,6 @@ namespace {
 
 constexpr std::size_t kLineBytes = 64;
 
-// Rows are only a few pages long and lie anywhere, so the hardware's prefetcher spends much of each one learning.
-constexpr std::size_t kPrefetchBytes = 512;
-
 HWY_INLINE std::size_t bytesToNextLine(const std::byte* address) {
   return -reinterpret_cast<std::uintptr_t>(address) % kLineBytes;
 }
@@ -163,11 +160,16 @@ class Sums {
   Floats sums_[kVectors];
 };
 
-// Running past the row's end is harmless, and in the expert layout a later token's row starts there.
+// Rows are only a few pages long and lie anywhere, so the hardware's prefetcher spends much of each one learning.
+// A core keeps only some 30 lines in flight, and asking for more slows it down, so many terms each get a short lead.
+constexpr std::size_t kManyTerms = 4;
+constexpr std::size_t kShortLeadBytes = 256;
+constexpr std::size_t kLongLeadBytes = 512;
+
 template <std::size_t kBytes>
-HWY_INLINE void prefetchAhead(const std::byte* block) {
+HWY_INLINE void prefetchLines(const std::byte* first) {
 #pragma GCC unroll 8
-  for (std::size_t at = 0; at < kBytes; at += kLineBytes) __builtin_prefetch(block + kPrefetchBytes + at);
+  for (std::size_t at = 0; at < kBytes; at += kLineBytes) __builtin_prefetch(first + at);
 }
 
 /// Adds up `terms` by add(sums, term), and their inner sums likewise.
@@ -187,10 +189,12 @@ HWY_INLINE void addGrouped(Sums<kType>& sums, std::span<const Term> terms, const
 template <DType kType, bool kWeighted>
 struct AddAt {
   HWY_INLINE void operator()(Sums<kType>& sums, const Term& term) const {
-    prefetchAhead<Sums<kType>::kBytes>(term.row + at);
+    // Running past the row's end is harmless, and a later token's row usually starts there.
+    prefetchLines<Sums<kType>::kBytes>(term.row + ahead);
     sums.template add<kWeighted>(term.row + at, term.weight);
   }
   std::size_t at;
+  std::size_t ahead;
 };
 
 template <DType kType>
@@ -206,8 +210,15 @@ enum class Form : std::uint8_t { kPlain, kWeighted, kGrouped };
 /// Sums the bytes [begin, end) of each row, which are whole blocks.
 template <DType kType, Form kForm, bool kStream>
 HWY_NOINLINE void sumBlocks(std::span<const Term> terms, std::byte* out, std::size_t begin, std::size_t end) {
+  const bool many = terms.size() >= kManyTerms;
+  if (many) {
+    for (std::size_t at = begin; at < begin + kShortLeadBytes; at += kLineBytes) {
+      for (const Term& term : terms) __builtin_prefetch(term.row + at);
+    }
+  }
+  const std::size_t lead = many ? kShortLeadBytes : kLongLeadBytes;
   for (std::size_t at = begin; at < end; at += Sums<kType>::kBytes) {
-    const AddAt<kType, kForm != Form::kPlain> add{at};
+    const AddAt<kType, kForm != Form::kPlain> add{at, at + lead};
     Sums<kType> sums;
     if constexpr (kForm == Form::kGrouped) {
       addGrouped(sums, terms, add);
