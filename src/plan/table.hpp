@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "plan/spare_blocks.hpp"
+
 namespace crossdock::plan {
 
 /// Row and token numbers are 32-bit; byte offsets are always 64-bit.
@@ -17,6 +19,16 @@ struct NoFill : std::allocator<T> {
   struct rebind {
     using other = NoFill<U>;
   };
+#ifndef __SANITIZE_ADDRESS__  // Spare blocks would hide overruns and stale pointers from it.
+  [[nodiscard]] T* allocate(std::size_t count) {
+    if (!SpareBlocks::keeps(count * sizeof(T))) return std::allocator<T>::allocate(count);
+    return static_cast<T*>(spareBlocks.take(count * sizeof(T)));
+  }
+  void deallocate(T* memory, std::size_t count) {
+    if (!SpareBlocks::keeps(count * sizeof(T))) return std::allocator<T>::deallocate(memory, count);
+    spareBlocks.give(memory, count * sizeof(T));
+  }
+#endif
   template <typename U>
   void construct(U* place) {
     ::new (static_cast<void*>(place)) U;
