@@ -26,7 +26,8 @@ Context::Context(int self, plan::Topology nodes, std::unique_ptr<Mesh> connectio
       ledger(totals),
       workers(threads),
       masked(topology.ranks()),
-      summers(threads) {}
+      summers(threads),
+      scratches(threads) {}
 
 std::shared_ptr<const plan::Atlas> Context::atlasFor(const Placement& placement) {
   if (!lastAtlas || lastAtlas->placement().digest() != placement.digest()) {

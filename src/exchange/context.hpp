@@ -10,6 +10,7 @@
 #include "crossdock/statistics.hpp"
 #include "device/store_tuner.hpp"
 #include "exchange/mesh.hpp"
+#include "exchange/scatter.hpp"
 #include "exchange/standings.hpp"
 #include "exchange/summer.hpp"
 #include "exchange/tracer.hpp"
@@ -86,7 +87,8 @@ struct Context {
   base::Encoder encoder;
   Counts counts;
   Grant grant;
-  std::vector<Summer> summers;  ///< Per worker.
+  std::vector<Summer> summers;              ///< Per worker.
+  std::vector<Scatter::Scratch> scratches;  ///< Likewise.
 };
 
 }  // namespace crossdock::exchange

@@ -35,6 +35,7 @@ void Delivery::takeOn(Route planned, std::optional<const std::int32_t*> ids) {
             .scales = cargo_.scales ? cargo_.scales->rowBytes() : 0,
             .row = x_.rowBytes()};
   scatter_.emplace(sizes_, route().shape.layout, paths().members.size());
+  for (Scatter::Scratch& scratch : context().scratches) scratch.fit(route().topk);
   shipped_.resize(route().shipments.size());
   written_.resize(route().legs.size());
   signCargo(signature(), x_, cargo_);
@@ -223,7 +224,7 @@ bool Delivery::forward() {
             count > static_cast<std::size_t>(leg.tokens - written_[index])) {
           throw Error(ErrorCode::kProtocol, "it sent rows that it did not announce");
         }
-        Scatter::Scratch scratch(topk);
+        Scatter::Scratch& scratch = context().scratches.front();
         for (std::size_t i = 0; i < count; ++i) {
           const TokenView token = TokenView::onWire(chunk->bytes.data() + i * wireBytes, sizes_);
           const std::int32_t position = written_[index]++;
@@ -246,8 +247,8 @@ bool Delivery::writeOwnSlice() {
   const std::size_t copies = route().shape.layout == Layout::kExpert ? topk : std::min(topk, paths().members.size());
   const std::size_t tokenBytes = copies * sizes_.row;
   const std::int64_t end = std::min<std::int64_t>(leg.tokens, written_[0] + context().sliceOf(tokenBytes));
-  const auto write = [&](int /*worker*/, std::int64_t first, std::int64_t last) {
-    Scatter::Scratch scratch(topk);
+  const auto write = [&](int worker, std::int64_t first, std::int64_t last) {
+    Scatter::Scratch& scratch = context().scratches[worker];
     for (std::int64_t token = first; token < last; ++token) {
       scatter_->write(ownToken(static_cast<std::int32_t>(token)), {leg.slots.data() + token * topk, topk}, scratch);
     }

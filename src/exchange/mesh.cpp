@@ -26,6 +26,7 @@ void Post::track(int peer) {
 
 bool Post::flush() {
   bool moved = std::exchange(gathering_, false);
+  if (undrained_.empty()) return moved;
   std::erase_if(undrained_, [&](int peer) {
     Peer& state = peers_[peer];
     moved = state.channel.flush() || moved;

@@ -5,7 +5,6 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <vector>
 
@@ -23,6 +22,7 @@ class Post {
   /// A held message waits for the rows that follow it, or for flush(), so that one network write carries both.
   enum class When : std::uint8_t { kNow, kHeld };
 
+  /// Only before any message.
   void addPeer(base::Pipe& pipe);
 
   void send(int peer, MessageType type, std::uint64_t call, base::Bytes bytes = {}, When when = When::kNow);
@@ -66,7 +66,7 @@ class Post {
   };
   void track(int peer);
 
-  std::deque<Peer> peers_;
+  std::vector<Peer> peers_;
   std::vector<int> undrained_;
   bool gathering_ = false;
 };

@@ -16,10 +16,9 @@ class Roll {
 
   void expect(int rank) { waiting_.push_back(rank); }
   void expect(std::span<const int> ranks, const Context& context) {
-    waiting_.reserve(waiting_.size() + ranks.size());
-    for (const int rank : ranks) {
-      if (context.masked[rank] == 0) expect(rank);
-    }
+    if (ranks.empty()) return;
+    waiting_.insert(waiting_.end(), ranks.begin(), ranks.end());
+    if (!context.maskedRanks.empty()) std::erase_if(waiting_, [&](int rank) { return context.masked[rank] != 0; });
   }
 
   /// Passes each message that has come to take(rank, decoder). True if the roll got shorter.

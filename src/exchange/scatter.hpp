@@ -15,7 +15,11 @@ class Scatter {
  public:
   /// One thread's working space.
   struct Scratch {
-    explicit Scratch(std::size_t topk) : picked(topk), places(topk) {}
+    void fit(std::size_t topk) {
+      constexpr std::size_t kSpare = 16;  // Keeps two threads' lists out of one cache line.
+      picked.resize(topk + kSpare);
+      places.resize(topk + kSpare);
+    }
     plan::Table<const plan::Slot*> picked;
     plan::Table<std::byte*> places;
   };
