@@ -40,6 +40,17 @@ Profile awsEfa() {
           .requiredPaths = {"/dev/infiniband", "/dev/gdrdrv"}};
 }
 
+/// Only DeepEP's kernels need GIN, and with it a recent NCCL and the host's gdrdrv.
+Profile awsEfaNoGin() {
+  Profile profile = awsEfa();
+  profile.name = "aws-efa-nogin";
+  profile.summary = "AWS EFA without NCCL's GPU-initiated transfers, which Crossdock does not use";
+  std::erase_if(profile.values, [](const Assignment& value) { return value.name.starts_with("NCCL_GIN_"); });
+  profile.floors = {{Component::kLibfabric, {{2, 4, 0}}}, {Component::kEfaInstaller, {{1, 48, 0}}}};
+  profile.requiredPaths = {"/dev/infiniband"};
+  return profile;
+}
+
 Profile awsEfaGda() {
   return {.name = "aws-efa-gda",
           .summary = "AWS EFA; NCCL's GPU-initiated transfers are posted by the GPU itself",
@@ -133,7 +144,8 @@ Profile tcp() {
 }  // namespace
 
 std::span<const Profile> builtInProfiles() {
-  static const std::vector<Profile> profiles{awsEfa(), awsEfaGda(), gcpTcpxo(), roce(), infiniband(), tcp()};
+  static const std::vector<Profile> profiles{awsEfa(), awsEfaGda(),  awsEfaNoGin(), gcpTcpxo(),
+                                             roce(),   infiniband(), tcp()};
   return profiles;
 }
 

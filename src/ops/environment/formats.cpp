@@ -18,7 +18,8 @@ std::string comment(std::string text) {
   return "# " + text;
 }
 
-/// Kubernetes replaces $(NAME) in a value, and $$ by $.
+}  // namespace
+
 std::string withoutExpansion(std::string_view text) {
   std::string escaped;
   for (std::size_t at = 0; at < text.size(); ++at) {
@@ -27,8 +28,6 @@ std::string withoutExpansion(std::string_view text) {
   }
   return escaped;
 }
-
-}  // namespace
 
 std::vector<std::string> printedNames(const Resolved& resolved) {
   std::vector<std::string> names;

@@ -3,6 +3,7 @@
 // What `env` prints: the variables that were resolved, and the user's own for NCCL, libfabric and Crossdock.
 
 #include <string>
+#include <string_view>
 
 #include "ops/document/node.hpp"
 #include "ops/environment/resolve.hpp"
@@ -15,6 +16,9 @@ namespace crossdock::ops {
 [[nodiscard]] std::string toKubernetes(const Resolved& resolved);
 /// A map from each name to its value, origin and whether it is a secret, whose value is null.
 [[nodiscard]] Node toNode(const Resolved& resolved);
+
+/// Kubernetes replaces $(NAME) in a variable or a command, and $$ by $. This is the text that it turns into `text`.
+[[nodiscard]] std::string withoutExpansion(std::string_view text);
 
 /// The names of the variables that these print, in order.
 [[nodiscard]] std::vector<std::string> printedNames(const Resolved& resolved);

@@ -26,6 +26,7 @@ constexpr Case kHealthy[] = {
     {"LaptopWithoutSysfs", "", "-/sys | -/proc"},
     {"AwsEfa", "aws-efa", ""},
     {"AwsEfaGda", "aws-efa-gda", ""},
+    {"AwsEfaWithoutGin", "aws-efa-nogin", "-/dev/gdrdrv | -/sys/module/gdrdrv"},
     {"Roce", "roce", ""},
     {"Infiniband", "infiniband", ""},
     {"Tcp", "tcp", ""},

@@ -62,8 +62,9 @@ std::string valueOf(const Resolved& resolved, const std::string& name) {
 std::string notesOf(const Resolved& resolved) { return joined(resolved.notes, "\n"); }
 
 TEST(Profiles, EachPinsTheProviderAndIsOnThePage) {
-  const Variables providers{{"aws-efa", "efa"}, {"aws-efa-gda", "efa"},  {"gcp-tcpxo", "tcp"},
-                            {"roce", "verbs"},  {"infiniband", "verbs"}, {"tcp", "tcp"}};
+  const Variables providers{{"aws-efa", "efa"},   {"aws-efa-gda", "efa"}, {"aws-efa-nogin", "efa"},
+                            {"gcp-tcpxo", "tcp"}, {"roce", "verbs"},      {"infiniband", "verbs"},
+                            {"tcp", "tcp"}};
   const std::string page = sourceFile("docs/environment.md");
   ASSERT_EQ(builtInProfiles().size(), providers.size());
   for (const Profile& profile : builtInProfiles()) {
