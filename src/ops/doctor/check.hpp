@@ -3,6 +3,7 @@
 // A check is a function from the evidence to a result. To add one, write it, list it at the foot of its file, and
 // describe it in docs/doctor.md.
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -44,9 +45,13 @@ struct Result {
   }
 };
 
+/// Whether a check means anything for an image, apart from the node and the job that it will serve.
+enum class Scope : std::uint8_t { kImage, kNode };
+
 struct Check {
   std::string_view name;
   void (*run)(const Evidence&, Result&);
+  Scope scope = Scope::kImage;
 };
 
 [[nodiscard]] std::span<const Check> libraryChecks();
@@ -55,5 +60,6 @@ struct Check {
 [[nodiscard]] std::span<const Check> hostChecks();
 [[nodiscard]] std::span<const Check> variableChecks();
 [[nodiscard]] std::span<const Check> jobChecks();
+[[nodiscard]] std::span<const Check> pythonChecks();
 
 }  // namespace crossdock::ops::doctor

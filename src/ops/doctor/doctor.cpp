@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "ops/doctor/evidence.hpp"
@@ -15,6 +16,22 @@ namespace {
 
 using namespace doctor;
 
+PythonRequest pythonRequestOf(const DoctorFlags& flags) {
+  PythonRequest request{flags.pythons, flags.imports,
+                        flagOrDefault("--import-timeout", flags.importTimeout, "300").seconds()};
+  for (const std::string& program : request.programs) {
+    if (trimmed(program).empty()) rejectInput("--python is empty; give an interpreter, such as .venv/bin/python");
+  }
+  for (const std::string& name : request.modules) {
+    const std::vector<std::string> parts = splitList(name, '.');
+    if (parts.empty() || !std::all_of(parts.begin(), parts.end(), isVariableName))
+      rejectInput(fmt::format("--import is {}; give one module, such as megatron.core", inQuotes(name)));
+  }
+  if (flags.image && request.modules.empty()) request.modules.assign(kFrameworks.begin(), kFrameworks.end());
+  if (request.programs.empty() && !request.modules.empty()) request.programs = {"python3"};
+  return request;
+}
+
 Request requestOf(const DoctorFlags& flags) {
   Request request{.environment = {.deterministic = flags.deterministic, .root = flags.root.value_or("/")},
                   .loadSeconds = flagOrDefault("--load-timeout", flags.loadTimeout, "5").seconds()};
@@ -26,11 +43,17 @@ Request requestOf(const DoctorFlags& flags) {
     request.libraries.push_back(std::filesystem::exists(library, failure) ? std::filesystem::absolute(library).string()
                                                                           : library);
   }
+  request.image = flags.image;
+  request.python = pythonRequestOf(flags);
   return request;
 }
 
 /// Nothing if this process is alone, and `result` then says why.
 std::optional<Launch> findPeers(const DoctorFlags& flags, Result& result) {
+  if (flags.image) {
+    result.skip("--image");
+    return std::nullopt;
+  }
   try {
     auto launch = flags.local ? std::nullopt : detectLaunch();
     if (launch && launch->ranks > 1) return launch;

@@ -9,9 +9,10 @@
 namespace crossdock::ops {
 
 struct DoctorFlags {
-  Flag profile{}, root{}, loadTimeout{}, timeout{};
-  std::vector<std::string> load{};
+  Flag profile{}, root{}, loadTimeout{}, timeout{}, importTimeout{};
+  std::vector<std::string> load{}, pythons{}, imports{};
   bool deterministic = false;
+  bool image = false;
   bool strict = false;
   bool local = false;
 };

@@ -35,6 +35,7 @@ Needs needsOf(const Evidence& evidence) {
     std::optional<Need>& need = family == "efa" ? needs.efa : family == "verbs" ? needs.verbs : needs.tcp;
     need = Need{Severity::kError, evidence.show("CROSSDOCK_PROVIDER")};
   }
+  if (evidence.image && family.empty() && fabric == Fabric::kUnstated) needs.efa = Need{Severity::kError, "--image"};
   if (fabric == Fabric::kEfa) needs.efa = Need{Severity::kError, "profile " + evidence.profile->name};
   if (fabric == Fabric::kRoce || fabric == Fabric::kInfiniband) {
     needs.verbs = Need{Severity::kError, "profile " + evidence.profile->name};
@@ -93,6 +94,7 @@ std::optional<Version> efaInstallerVersion(const Machine& machine) {
 Evidence::Evidence(const Request& request)
     : profile(request.environment.profile),
       deterministic(request.environment.deterministic),
+      image(request.image),
       machine(readMachine(request.environment.root)),
       inherited(processEnvironment()),
       resolved(resolveEnvironment(inherited, withoutRules(request.environment))),
@@ -103,7 +105,8 @@ Evidence::Evidence(const Request& request)
       search(values),
       libraries(
           loadLibraries({valuesOf(resolved.environment), values, search, request.libraries, request.loadSeconds})),
-      problems(checkVariables(values, readersOf(libraries))) {}
+      problems(checkVariables(values, readersOf(libraries))),
+      interpreters(askInterpreters(request.python, valuesOf(resolved.environment))) {}
 
 std::string Evidence::show(const std::string& name) const {
   const Given& given = environment.at(name);
@@ -148,7 +151,9 @@ std::optional<Need> Evidence::needFor(const Library& library) const {
     case Role::kNvshmem:
       return byProfile(Component::kNvshmem, std::nullopt);
     case Role::kNetPlugin:
-      if (profile && profile->fabric == Fabric::kTcpxo) return Need{Severity::kError, "profile " + profile->name};
+      // TCPXO's plugin is mounted from the node.
+      if (profile && profile->fabric == Fabric::kTcpxo && !image)
+        return Need{Severity::kError, "profile " + profile->name};
       return byProfile(Component::kOfiPlugin, libraries.find(Role::kNccl) == nullptr ? std::nullopt : needs.efa);
     case Role::kLibfabric:
       return byProfile(Component::kLibfabric, needs.verbs ? needs.verbs : needs.tcp ? needs.tcp : needs.efa);

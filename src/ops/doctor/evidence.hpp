@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops/doctor/libraries.hpp"
+#include "ops/doctor/python.hpp"
 #include "ops/environment/resolve.hpp"
 #include "ops/machine/machine.hpp"
 #include "ops/machine/nccl_conf.hpp"
@@ -35,6 +36,8 @@ struct Request {
   EnvironmentRequest environment{};
   std::vector<std::string> libraries{};  ///< The job's own, which it loads before the rest.
   double loadSeconds = 0;
+  bool image = false;  ///< Judge the software alone, and not the node that it is on.
+  PythonRequest python{};
 };
 
 struct Evidence {
@@ -42,6 +45,7 @@ struct Evidence {
 
   std::optional<Profile> profile;
   bool deterministic;
+  bool image;
   Machine machine;
   Environment inherited;
   Resolved resolved;  ///< With the profile applied, as `crossdock run` would.
@@ -52,6 +56,7 @@ struct Evidence {
   Search search;
   Libraries libraries;
   std::vector<VariableProblem> problems;
+  std::vector<Interpreter> interpreters;
 
   [[nodiscard]] std::string_view value(const std::string& name) const { return valueOf(values, name); }
   /// NAME=value, and its origin if that is not the user's environment.

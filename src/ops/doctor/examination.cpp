@@ -147,7 +147,7 @@ ExitCode Examination::exitCode(bool strict) const {
 std::vector<Check> allChecks() {
   std::vector<Check> checks;
   for (const auto some :
-       {libraryChecks(), stackChecks(), networkChecks(), hostChecks(), variableChecks(), jobChecks()}) {
+       {libraryChecks(), stackChecks(), networkChecks(), hostChecks(), variableChecks(), jobChecks(), pythonChecks()}) {
     checks.insert(checks.end(), some.begin(), some.end());
   }
   return checks;
@@ -162,7 +162,11 @@ Examination examine(const Evidence& evidence) {
   for (const Check& check : allChecks()) {
     Result result{std::string(check.name)};
     try {
-      check.run(evidence, result);
+      if (evidence.image && check.scope == Scope::kNode) {
+        result.skip("--image");
+      } else {
+        check.run(evidence, result);
+      }
     } catch (const std::exception& error) {
       result.leaveOpen(fmt::format("the check could not run: {}", error.what()),
                        "report this to Crossdock's maintainers");

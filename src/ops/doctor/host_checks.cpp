@@ -142,8 +142,9 @@ void checkLockedMemory(const Evidence& evidence, Result& result) {
               "set `ulimit -l unlimited`; for a container, --ulimit memlock=-1 or the IPC_LOCK capability");
 }
 
-constexpr std::array kHostChecks{Check{"instance", checkInstance}, Check{"gpus", checkGpus},
-                                 Check{"gdrdrv", checkGdrdrv}, Check{"locked-memory", checkLockedMemory}};
+constexpr std::array kHostChecks{Check{"instance", checkInstance, Scope::kNode}, Check{"gpus", checkGpus, Scope::kNode},
+                                 Check{"gdrdrv", checkGdrdrv, Scope::kNode},
+                                 Check{"locked-memory", checkLockedMemory, Scope::kNode}};
 
 }  // namespace
 

@@ -111,8 +111,8 @@ void checkLauncher(const Evidence& evidence, Result& result) {
               split == std::string::npos ? "correct the launcher's variables" : refusal.substr(split + 2));
 }
 
-constexpr std::array kJobChecks{Check{"profile", checkProfile}, Check{"determinism", checkDeterminism},
-                                Check{"launcher", checkLauncher}};
+constexpr std::array kJobChecks{Check{"profile", checkProfile, Scope::kNode}, Check{"determinism", checkDeterminism},
+                                Check{"launcher", checkLauncher, Scope::kNode}};
 
 }  // namespace
 

@@ -57,7 +57,8 @@ void explainRefusal(const Evidence& evidence, const Library& library, Result& re
   if (!missingSymbol(library).empty()) return;  // The symbols check says more.
   const auto need = evidence.needFor(library);
   const bool wantsDriver = library.cause.starts_with("libcuda.so") || library.cause.starts_with("libnvidia-ml.so");
-  if (wantsDriver && evidence.machine.gpus.empty() && library.role != Role::kJob && !evidence.profile) {
+  if (wantsDriver && evidence.machine.gpus.empty() && library.role != Role::kJob &&
+      (evidence.image || !evidence.profile)) {
     return result.find(
         Severity::kNote,
         fmt::format("{} could not be tried: it links the NVIDIA driver, and there is no GPU here", library.title),

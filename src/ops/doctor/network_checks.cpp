@@ -260,9 +260,10 @@ void checkChoices(const Evidence& evidence, Result& result) {
   judgeChoice(evidence, "CROSSDOCK_NICS", ports, result);
 }
 
-constexpr std::array kNetworkChecks{Check{"interfaces", checkChoices}, Check{"rdma-ports", checkPorts},
-                                    Check{"link-rates", checkRates}, Check{"bonds", checkBonds},
-                                    Check{"roce-gids", checkGids}};
+constexpr std::array kNetworkChecks{
+    Check{"interfaces", checkChoices, Scope::kNode}, Check{"rdma-ports", checkPorts, Scope::kNode},
+    Check{"link-rates", checkRates, Scope::kNode}, Check{"bonds", checkBonds, Scope::kNode},
+    Check{"roce-gids", checkGids, Scope::kNode}};
 
 }  // namespace
 

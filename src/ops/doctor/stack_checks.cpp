@@ -60,6 +60,7 @@ void judgeProvider(const Evidence& evidence, const Providers& providers, const s
             ? "install libfabric with the EFA installer, and put /opt/amazon/efa/lib first in LD_LIBRARY_PATH"
             : "install a libfabric that has it");
   }
+  if (evidence.image) return result.state(fmt::format("only the compiled-in check of the {} provider ran", family));
   if (family != "tcp" && !evidence.machine.has("/dev/infiniband")) {
     return result.find(
         Severity::kNote,
@@ -230,6 +231,7 @@ void checkVersions(const Evidence& evidence, Result& result) {
   if (!evidence.profile) return result.skip("no --profile");
   if (evidence.profile->floors.empty()) return result.skip("the profile sets no floors");
   for (const auto& [component, floor] : evidence.profile->floors) {
+    if (evidence.image && component == Component::kEfaDriver) continue;
     const auto version = evidence.versionOf(component);
     const std::string wanted =
         fmt::format("profile {} needs {} {} or later", evidence.profile->name, nameOf(component), floor.text());

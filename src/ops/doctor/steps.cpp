@@ -73,12 +73,12 @@ class Child {
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-    const int failure = posix_spawn(&pid_, "/proc/self/exe", &files, &attributes, pointersTo(words).data(),
-                                    pointersTo(variables).data());
+    const int failure = posix_spawnp(&pid_, words[0].c_str(), &files, &attributes, pointersTo(words).data(),
+                                     pointersTo(variables).data());
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);
     errno = failure;
-    if (failure != 0) base::throwSystemError("starting /proc/self/exe");
+    if (failure != 0) base::throwSystemError("starting " + words[0]);
   }
 
   /// Its answers, and after them what became of it. That means nothing if it answered every step.
@@ -149,12 +149,14 @@ std::vector<std::string> Answer::all(Field field) const {
 
 std::string Answer::first(Field field) const { return fields.contains(field) ? fields.lower_bound(field)->second : ""; }
 
-std::vector<Answer> takeSteps(std::span<const Step> steps, const VariableValues& environment, double seconds) {
+std::vector<Answer> takeSteps(std::span<const Step> steps, const VariableValues& environment, double seconds,
+                              const std::vector<std::string>& command) {
   std::vector<Answer> answers(steps.size());
   std::vector<std::size_t> left(steps.size());
   std::iota(left.begin(), left.end(), 0);
   while (!left.empty()) {
-    std::vector<std::string> words{"crossdock", std::string(kStepsArgument)};
+    std::vector<std::string> words = command;
+    if (words.empty()) words = {"/proc/self/exe", std::string(kStepsArgument)};
     for (const std::size_t step : left) words.push_back(static_cast<char>(steps[step].kind) + steps[step].library);
     const std::vector<Answer> got = runChild(words, environment, seconds);
     if (got[0].fate == Fate::kNotRun) {

@@ -23,19 +23,24 @@ struct Step {
     kLoad = 'l',
     kLoadGlobally = 'g',  ///< Its symbols serve the libraries that follow.
     kAskLibfabric = 'f',  ///< Of a libfabric that an earlier step loaded.
+    kFindModule = 'm',    ///< Of Python, like the next.
+    kImport = 'i',
   };
   Kind kind;
-  std::string library;  ///< As for dlopen.
+  std::string library;  ///< As for dlopen, or a module's name.
 };
 
 enum class Field : std::uint8_t {
   kError,
   kPath,
   kVersion,
-  kObject,     ///< The path of each library that the step brought into the process.
-  kCompiled,   ///< Each provider that libfabric was built with.
-  kOffer,      ///< Each provider, fabric and domain that can be used here, with tabs between.
-  kParameter,  ///< Each variable that libfabric reads.
+  kObject,       ///< The path of each library that the step brought into the process.
+  kCompiled,     ///< Each provider that libfabric was built with.
+  kOffer,        ///< Each provider, fabric and domain that can be used here, with tabs between.
+  kParameter,    ///< Each variable that libfabric reads.
+  kOurs,         ///< Each copy of a module that is Crossdock's.
+  kKernels,      ///< The CUDA architectures of an extension.
+  kLacksDeepEp,  ///< The module tried to import deep_ep, and went on without it.
   kEnd,
 };
 
@@ -51,9 +56,10 @@ struct Answer {
 };
 
 /// Takes the steps in order in one process, whose variables are `environment`, and gives each `seconds`. When one
-/// ends the process or runs out of time, a new process goes on without it.
+/// ends the process or runs out of time, a new process goes on without it. The process is `command`, or else this
+/// program.
 [[nodiscard]] std::vector<Answer> takeSteps(std::span<const Step> steps, const VariableValues& environment,
-                                            double seconds);
+                                            double seconds, const std::vector<std::string>& command = {});
 
 /// The child's side. `words` follow kStepsArgument.
 [[noreturn]] void serveSteps(std::span<char* const> words);

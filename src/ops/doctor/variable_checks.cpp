@@ -148,7 +148,7 @@ void checkPaths(const Evidence& evidence, Result& result) {
   checkSinglePaths(evidence, result);
   checkPathLists(evidence, result);
   checkLeftovers(evidence, result);
-  if (!evidence.profile) return;
+  if (!evidence.profile || evidence.image) return;
   for (const std::string& required : evidence.profile->requiredPaths) {
     // Other checks judge these two, and know better when they are needed.
     const Needs& needs = evidence.needs;

@@ -138,6 +138,24 @@ TEST(DoctorReport, ThisMachinesLibfabricAnswers) {
   EXPECT_EQ(ended.at("/checks/4/name") + ended.at("/checks/4/status"), "providersok") << ended.out;
 }
 
+TEST(DoctorImage, EfaMustBeCompiledInButNeedsNoDevice) {
+  const auto aboutLibraries = [](const std::string& changes) {
+    std::vector<std::string> findings = findingsIn(Site("").change("--image | " + changes).examine());
+    // tests/python/deploy has the checks that need Python.
+    std::erase_if(findings, [](const std::string& line) {
+      return line.starts_with("error python:") || line.find(" cuda-kernels:") != std::string::npos;
+    });
+    return findings;
+  };
+  const std::string installed =
+      "--profile aws-efa-gda | /opt/amazon/efa_installed_packages<EFA installer version: 1.50.0";
+  EXPECT_EQ(joined(aboutLibraries("FAKE_FABRIC=devices | NCCL_NET_PLUGIN=ofi"), "\n"), "");
+  EXPECT_EQ(joined(aboutLibraries(installed), "\n"), "");
+  EXPECT_TRUE(
+      anyMatches(aboutLibraries("FAKE_FABRIC=efa"), "error providers: * without the efa provider, but --image"));
+  EXPECT_EQ(joined(aboutLibraries("FAKE_FABRIC=efa | --profile roce"), "\n"), "");
+}
+
 TEST(DoctorReport, TheManualListsEveryCheck) {
   std::vector<std::string> real, documented;
   for (const doctor::Check& check : doctor::allChecks()) real.emplace_back(check.name);
