@@ -8,6 +8,7 @@ add_executable(crossdock_program
   env.cpp
   layout.cpp
   main.cpp
+  manifest.cpp
   probe.cpp
   workload_options.cpp)
 set_target_properties(crossdock_program PROPERTIES OUTPUT_NAME crossdock RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

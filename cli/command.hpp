@@ -47,6 +47,7 @@ struct Command {
 [[nodiscard]] Command compareCommand();
 [[nodiscard]] Command layoutCommand();
 [[nodiscard]] Command cardCommand();
+[[nodiscard]] Command manifestCommand();
 
 /// The options of every command that runs a workload on a job, and the help text that goes with them.
 [[nodiscard]] std::vector<Option> workloadOptions(ops::JobFlags& job, ops::WorkloadFlags& workload);

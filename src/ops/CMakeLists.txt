@@ -25,6 +25,6 @@ foreach(target crossdock_ops_rows crossdock_ops)
     PUBLIC crossdock crossdock_job
     PRIVATE fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${XXHASH_LIBRARY})
 endforeach()
-foreach(folder document page machine determinism variables environment compare doctor layout card)
+foreach(folder document page machine determinism variables environment compare doctor layout card manifest)
   add_subdirectory(${folder})
 endforeach()

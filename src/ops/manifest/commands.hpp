@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "ops/manifest/deployment.hpp"
+#include "ops/report.hpp"
+
+namespace crossdock::ops::manifest {
+
+/// That of the image in deploy/nemo-rl.
+inline constexpr std::string_view kDefaultRayVersion = "2.49.2";
+
+/// Each returns the manifest's text, or throws kInvalidArgument.
+using Writer = std::string (*)(const Flags&, Notes&);
+[[nodiscard]] std::string rayCluster(const Flags& flags, Notes& notes);
+[[nodiscard]] std::string batchScript(const Flags& flags, Notes& notes);
+[[nodiscard]] std::string dataPrepJob(const Flags& flags, Notes& notes);
+
+/// `crossdock manifest KIND`.
+ExitCode printManifest(std::string_view kind, Writer writer, const Flags& flags, const Publish& publish);
+
+}  // namespace crossdock::ops::manifest
