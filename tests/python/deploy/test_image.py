@@ -165,9 +165,10 @@ def test_grpo_starts_only_on_a_sound_layout_with_its_nodes_and_weights(tmp_path,
     model = f"policy.model_name={write(tmp_path / 'model/config.json', '{}').parent}"
     last = run(DEPLOY / "run-grpo", model, "grpo.seed=1", env=image).stdout.splitlines()[-1]
     assert last.startswith(f"started {tmp_path}/cuda-12 ") and str(RECIPE) in last and "grpo.seed=1" in last
+    larger = write(tmp_path / "larger.yaml", f"defaults: {RECIPE}\ncluster: {{num_nodes: 4}}")
     for words, status, message in [
         ([model + "-not"], 64, "there are no weights in"),
-        ([model, "cluster.num_nodes=4"], 64, "for 4 x 8 GPUs, but the cluster has 2 x 8"),
+        (["--recipe", larger, model], 64, "for 4 x 8 GPUs, but the cluster has 2 x 8"),
         ([model, "policy.megatron_cfg.expert_model_parallel_size=6"], 1, "expert_grid"),
     ]:
         ended = run(DEPLOY / "run-grpo", *words, env=image, status=status)
