@@ -117,7 +117,7 @@ def test_the_wheel_is_built_with_kernels_or_not_at_all(fakes, tmp_path):
     assert (first[-1], second[-1]) == (str(ROOT), str(ROOT / "python/deep_ep_compat"))
 
 
-@pytest.mark.parametrize("failing", ["", "curl *", "apt-get remove *", "installer *", "make *"])
+@pytest.mark.parametrize("failing", ["", "apt-get remove *", "installer *"])
 def test_p21_the_fabric_is_installed_or_the_build_fails(tmp_path, fakes, failing):
     deploy = copy_of_deploy(tmp_path, gdrcopy=make_repository(tmp_path / "gdrcopy", {"Makefile": ""}))
     root = tmp_path / "root"

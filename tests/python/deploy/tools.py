@@ -26,7 +26,8 @@ PROGRAM = _found if Path(_found).read_bytes()[:2] != b"#!" else str(next(path fo
 
 def run(*words, env=None, cwd=None, status=0):
     """With only the variables given. A `status` of None takes any."""
-    env = {"PATH": "/usr/bin:/bin", **(env or {})}
+    bytecode = {name: value for name, value in os.environ.items() if name == "PYTHONPYCACHEPREFIX"}
+    env = {"PATH": "/usr/bin:/bin", **bytecode, **(env or {})}
     ended = subprocess.run(
         [str(word) for word in words], env=env, cwd=cwd, input="", capture_output=True, text=True, timeout=300
     )
