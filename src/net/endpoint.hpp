@@ -55,6 +55,7 @@ class Endpoint {
  public:
   Endpoint(const Libfabric& library, const Port& port, Family family, const LinkRequest& request,
            std::span<std::byte> region, std::size_t maxWrites);
+  ~Endpoint() { sockets_.noteAccepted(); }
 
   [[nodiscard]] EndpointAddress address() const;
   /// Adds a peer's endpoint, which is then called by the number returned.

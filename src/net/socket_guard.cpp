@@ -5,6 +5,7 @@
 #include <netinet/in.h>
 #include <pthread.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -58,7 +59,8 @@ bool isGuarded(int fd, const std::vector<Listener>& listeners) {
 }
 
 /// Runs in a forked child, so it makes only plain system calls.
-void forEachSocket(const std::vector<Listener>& listeners, void (*visit)(int fd)) {
+template <typename Visit>
+void forEachSocket(const std::vector<Listener>& listeners, const Visit& visit) {
   if (listeners.empty()) return;
   const int folder = open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (folder < 0) return;
@@ -73,6 +75,11 @@ void forEachSocket(const std::vector<Listener>& listeners, void (*visit)(int fd)
     }
   }
   close(folder);
+}
+
+ino_t inodeOfSocket(int fd) {
+  struct stat status {};
+  return fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
 // Never destroyed: links may outlive static destructors.
@@ -94,6 +101,9 @@ Registry& registry() {
 }  // namespace
 
 SocketGuard::~SocketGuard() {
+  for (const auto& [fd, inode] : accepted_) {
+    if (inode != 0 && inodeOfSocket(fd) == inode) close(fd);
+  }
   const std::lock_guard lock(registry().mutex);
   std::erase_if(registry().listeners, [&](const Listener& listener) { return listener.guard == this; });
 }
@@ -104,6 +114,13 @@ void SocketGuard::add(End end, std::string_view address) {
   if (listener.address.any.sa_family != AF_INET && listener.address.any.sa_family != AF_INET6) return;
   const std::lock_guard lock(registry().mutex);
   registry().listeners.push_back(listener);
+}
+
+void SocketGuard::noteAccepted() {
+  const std::lock_guard lock(registry().mutex);
+  std::vector<Listener> own = registry().listeners;
+  std::erase_if(own, [&](const Listener& listener) { return listener.guard != this || listener.end != End::kOwn; });
+  forEachSocket(own, [&](int fd) { accepted_.emplace_back(fd, inodeOfSocket(fd)); });
 }
 
 void SocketGuard::closeOnExec() {

@@ -230,21 +230,15 @@ TEST_P(LinkContract, ClosingLosesNothingThatWasDelivered) {
 
 TEST_P(LinkContract, LinksOverlapAndLeaveNoDescriptorOrThreadBehind) {
   run(2, [](Rank& rank) {
-    // One greeting needs only one rail, and libfabric 1.17 leaks a socket that it is still accepting when it closes.
-    const auto connected = [&] {
-      auto station = acquainted(rank);
-      AllToAll{.rounds = 40, .slots = 2, .slotBytes = 64}.run(rank, *station);
-      return station;
-    };
     // An open link has a number of connections that depends on timing, so descriptors are counted with none open.
-    auto old = connected();
+    auto old = acquainted(rank);
     rank.sync();
     old.reset();
     const int descriptors = countEntries("/proc/self/fd");
-    old = connected();
+    old = acquainted(rank);
     const int threads = countEntries("/proc/self/task");
     for (int i = 0; i < 4; ++i) {
-      auto fresh = connected();
+      auto fresh = acquainted(rank);
       EXPECT_EQ(countEntries("/proc/self/task"), threads);
       AllToAll{.rounds = 1, .slots = 4, .slotBytes = 65536}.run(rank, *old);
       // Both ranks close with writes in flight.
@@ -254,6 +248,23 @@ TEST_P(LinkContract, LinksOverlapAndLeaveNoDescriptorOrThreadBehind) {
     }
     rank.sync();
     old.reset();
+    EXPECT_LE(countEntries("/proc/self/fd"), descriptors);
+  });
+}
+
+TEST_P(LinkContract, ClosingInMidConnectLeavesNoSocketBehind) {
+  run(2, [](Rank& rank) {
+    acquainted(rank).reset();
+    const int descriptors = countEntries("/proc/self/fd");
+    Station station(rank, GetParam().open, kMiB, 64);
+    // Rank 1 starts to connect and gets no further, while rank 0 accepts.
+    if (rank.rank() == 1) static_cast<void>(station.link().post({0, 0, 0, 8, 0, 0}));
+    rank.sync();
+    for (int poll = 0; rank.rank() == 0 && poll < 30; ++poll, sleepSeconds(0.001))
+      station.link().poll(station.events());
+    if (rank.rank() == 1) rank.sync();
+    station.close();
+    if (rank.rank() == 0) rank.sync();
     EXPECT_LE(countEntries("/proc/self/fd"), descriptors);
   });
 }
