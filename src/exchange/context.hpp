@@ -18,10 +18,15 @@
 
 namespace crossdock::exchange {
 
-/// Leases that a rank which missed its deadline may still write. Each is held until all such ranks are harmless.
+/// Leases that a rank which missed its deadline may still write. Each is held until all such ranks have moved on or are
+/// harmless.
 class Quarantine {
  public:
   void hold(std::shared_ptr<node::Lease> lease, std::vector<int> writers);
+  /// `writer` has entered a later call than any that is held here.
+  void acquit(int writer) {
+    for (Held& held : held_) std::erase(held.writers, writer);
+  }
   void sweep(const Mesh& mesh);
 
  private:

@@ -65,6 +65,7 @@ void Operation::readHeader(int peer, base::Decoder& in) {
     context_->ledger.update([&](Statistics& totals) { totals.waitSeconds[peer] += waited; });
     if (number_ > 0) context_->standings.addWait(waited - std::exchange(waitedSeconds_, waited));
   }
+  context_->quarantine.acquit(peer);
   Header header;
   decode(in, header);
   context_->standings.hear(peer, header.waitedSeconds);

@@ -144,5 +144,19 @@ TEST_P(Masked, BadInputIsStillAnErrorForAllSurvivors) {
   });
 }
 
+TEST(MaskedOnOneNode, ARefusedCombineKeepsNoLeaseBeyondTheNextCall) {
+  if (testsRunOnGpus) GTEST_SKIP() << "only the host relays weights through its heap";
+  runRanks(Cluster::of({3}), [](Rank& rank) {
+    HostExchange exchange = rank.exchange(4);
+    RoundTrip trip(exchange, Batch::random({.tokens = {8, 8, 8}}, 1), {.masked = true});
+    const Route route = trip.dispatch().route;
+    const CombineOptions options = trip.combineOptions(rank.rank() == 2 ? Reduction::exact() : Reduction::nested());
+    EXPECT_EQ(errorOf([&] { exchange.combine(trip.expertRows(), route, options); }).code(), ErrorCode::kMismatch);
+    exchange.barrier();
+    EXPECT_TRUE(eventually([&] { return exchange.statistics().heap.leased == 0; }, 10));
+    rank.sync();
+  });
+}
+
 }  // namespace
 }  // namespace crossdock::test
