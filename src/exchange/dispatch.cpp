@@ -112,8 +112,6 @@ void Dispatch::readBody(int peer, base::Decoder& in) {
     throw Error(ErrorCode::kProtocol, "it announced rows that this rank cannot forward");
   }
   leg->tokens = counts.forwarded;
-  leg->slots.resize(static_cast<std::size_t>(leg->tokens) * tables_->topk);
-  if (cargo_.weights) leg->weights.resize(leg->slots.size());
 }
 
 void Dispatch::provideOutput() {
@@ -147,10 +145,16 @@ void Dispatch::readShares(int member, const Grant& grant) {
 
 void Dispatch::placeOwnTokens() {
   cursors_.front().shift(*outbound_, paths(), tables_->legs.front().slots);
-  for (std::size_t leg = 1; leg < cursors_.size(); ++leg) {
-    if (tables_->legs[leg].tokens > 0 || cursors_[leg].exhausted()) continue;
-    base::blaming(tables_->legs[leg].source,
-                  [] { throw Error(ErrorCode::kProtocol, "it announced rows and no tokens"); });
+  // Only now are the forwarded legs sized, so that no peer's word alone decides how much is allocated.
+  std::int64_t granted = 0;
+  for (const plan::Load& size : tables_->memberSizes) granted += size.records;
+  for (std::size_t index = 1; index < cursors_.size(); ++index) {
+    plan::Leg& leg = tables_->legs[index];
+    if (leg.tokens > granted || (leg.tokens == 0 && !cursors_[index].exhausted())) {
+      base::blaming(leg.source, [] { throw Error(ErrorCode::kProtocol, "its counts of rows and tokens disagree"); });
+    }
+    leg.slots.resize(static_cast<std::size_t>(leg.tokens) * tables_->topk);
+    if (cargo_.weights) leg.weights.resize(leg.slots.size());
   }
 }
 
