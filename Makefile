@@ -5,6 +5,8 @@
 #   make test-wheel     install the last commit as a wheel and from git, outside the checkout, and run the example
 #   make test-cluster   run the tests that need network namespaces (root)
 #   make sanitize       run the core's tests under ASan and UBSan, then under TSan
+#   make soak           check a million random calls and 200 kills; SOAK="--seed 2" passes options (docs/testing.md)
+#   make fuzz           fuzz every parser under libFuzzer; EFFORT=100 runs longer, and TARGETS="yaml csv" picks some
 #   make lint           check formatting and run the static analysers
 #   make bench          measure every speed and memory target; SUITE="node python" picks some (bench/README.md)
 
@@ -13,12 +15,15 @@ VENV ?= .venv
 CMAKE_FLAGS ?=
 SUITE ?=
 ROUNDS ?= 5
+SOAK ?=
+EFFORT ?= 10
+TARGETS ?=
 
 # $(call options,TESTS,BENCH,PYTHON)
 options = -DCROSSDOCK_BUILD_TESTS=$(1) -DCROSSDOCK_BUILD_BENCH=$(2) -DCROSSDOCK_BUILD_PYTHON=$(3) $(CMAKE_FLAGS)
 interpreter = -DPython_EXECUTABLE="$$(cd "$(VENV)" && pwd)/bin/python"
 
-.PHONY: test-gpu bench-gpu demo test test-wheel test-cluster sanitize lint bench
+.PHONY: test-gpu bench-gpu demo test test-wheel test-cluster sanitize soak fuzz lint bench
 .NOTPARALLEL:
 # Otherwise every process compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -52,6 +57,16 @@ sanitize:
 	@scripts/install-packages build test
 	scripts/sanitize "$(BUILD)-asan" address,undefined
 	scripts/sanitize "$(BUILD)-tsan" thread
+
+soak:
+	@scripts/install-packages build test
+	scripts/configure "$(BUILD)" -DCROSSDOCK_BUILD_TESTS=ON $(CMAKE_FLAGS)
+	cmake --build "$(BUILD)" --parallel "$$(nproc)" --target crossdock_soak
+	"$(BUILD)/tests/soak/crossdock_soak" $(SOAK)
+
+fuzz:
+	@scripts/install-packages build test fuzz
+	scripts/fuzz "$(BUILD)-fuzz" $(EFFORT) $(TARGETS)
 
 lint:
 	@scripts/install-packages build test bench lint python

@@ -1,27 +1,22 @@
 // The heap takes what it needs, gives it back, and never leaks.
 
+#include <linux/filter.h>
 #include <linux/mempolicy.h>
-#include <malloc.h>
+#include <linux/seccomp.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
-#include <iterator>
+#include <array>
 
 #include "core/fixture.hpp"
+#include "support/footprint.hpp"
 
 namespace crossdock::test {
 namespace {
-
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-constexpr bool kSanitized = true;
-#else
-constexpr bool kSanitized = false;
-#endif
 
 /// What the kernel, and not the library, says is in memory.
 std::size_t residentBytes(const void* data, std::size_t bytes) {
@@ -34,25 +29,26 @@ std::size_t residentBytes(const void* data, std::size_t bytes) {
 
 std::size_t residentBytes(const Tensor& tensor) { return residentBytes(tensor.data, tensor.rows * tensor.rowBytes()); }
 
-struct Footprint {
-  std::ptrdiff_t descriptors = std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
-  std::ptrdiff_t threads = std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
-  std::ptrdiff_t mappings = [] {
-    std::ifstream maps("/proc/self/maps");
-    return std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
-  }();
-  std::size_t allocated = kSanitized ? 0 : mallinfo2().uordblks + mallinfo2().hblkhd;
-};
-
 void expectNoGrowthSince(const Footprint& before) {
   // A thread stays listed for a moment after it has been joined.
-  EXPECT_TRUE(eventually([&] { return Footprint().threads <= before.threads; }, 5));
-  const Footprint after;
+  EXPECT_TRUE(eventually([&] { return Footprint::measure().threads <= before.threads; }, 5));
+  const Footprint after = Footprint::measure();
   EXPECT_LE(after.descriptors, before.descriptors);
-  // A sanitizer has its own allocator, and its own leak check.
-  if (kSanitized) return;
   EXPECT_LE(after.mappings, before.mappings + 4);
-  EXPECT_LE(after.allocated, before.allocated + kMiB / 8);
+  EXPECT_LE(after.allocatedBytes, before.allocatedBytes + kMiB / 8);
+}
+
+/// From now on the kernel refuses to commit pages for this process, as when the machine or its cgroup is full.
+bool refuseToCommit() {
+  std::array<sock_filter, 6> steps{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_fallocate, 0, 3),
+                                    BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[1])),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 0, 0, 1),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSPC),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog filter{steps.size(), steps.data()};
+  return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+         syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter) == 0;
 }
 
 ON_EVERY_WIRE(Heap);
@@ -154,6 +150,22 @@ TEST_P(Heap, H33AnExhaustedBudgetFailsEveryRankAndPasses) {
   });
 }
 
+TEST_P(Heap, H33AMachineThatIsFullFailsEveryRankAndRaisesNoSignal) {
+  if (testsRunOnGpus) GTEST_SKIP() << "those heaps are not the kernel's";
+  run(3, [](Rank& rank) {
+    HostExchange exchange = rank.exchange(3);
+    RoundTrip small(exchange, allToAll(3));
+    const Dispatched kept = small.dispatch();
+    ASSERT_TRUE(rank.rank() != 2 || refuseToCommit());
+    const std::size_t committed = exchange.statistics().heap.committed;
+    RoundTrip large(exchange, allToAll(3, 256, 4096));
+    expectError(commonErrorOf(rank, [&] { large.dispatch(); }), ErrorCode::kOutOfMemory, {2}, {"rank 2", "bytes"});
+    EXPECT_TRUE(rank.rank() != 2 || exchange.statistics().heap.committed <= committed);
+    small.check(kept);
+    EXPECT_SAME_BITS(exchange.combine(kept.rows, kept.route, {.out = small.x().clone()}).rows, scaled(small.x(), 3));
+  });
+}
+
 TEST_P(Heap, InPlaceCombineCopiesNothing) {
   run(4, [](Rank& rank) {
     HostExchange exchange = rank.exchange(4);
@@ -199,7 +211,7 @@ TEST_P(Leaks, H31RebuildingLeavesNone) {
   run(2, [](Rank& rank) {
     std::optional<Footprint> before;
     for (int cycle = 0; cycle < (oneNode() ? 22 : 8); ++cycle) {
-      if (cycle == 2) before.emplace();
+      if (cycle == 2) before = Footprint::measure();
       HostExchange exchange = rank.exchange(4);
       expectUsable(exchange);
       exchange.trim();
@@ -228,7 +240,7 @@ TEST(LeaksAcrossNodes, TenThousandMixedCallsLeaveNone) {
       }
     };
     makeCalls(1000);
-    const Footprint before;
+    const Footprint before = Footprint::measure();
     const HeapUsage heap = exchange.statistics().heap;
     makeCalls(11000);
     expectNoGrowthSince(before);

@@ -28,6 +28,7 @@ class Program {
         rank_(exchange.rank()),
         scale_(options.scale),
         masks_(options.masks),
+        spoil_(options.spoil),
         shared_(seed),
         own_(seed << 16 ^ ~rank_) {}
 
@@ -58,9 +59,20 @@ class Program {
     }
   }
 
+  void checkThoseThatFinished() {
+    for (const auto& [name, difference] : checks_) {
+      try {
+        EXPECT_EQ(difference(), "") << name;
+      } catch (const Error& error) {
+        if (!error.breaksExchange()) throw;
+      }
+    }
+  }
+
  private:
   int drawTokens() {
     if (shared_.oneIn(6)) return 0;
+    if (scale_ == Scale::kTiny) return shared_.between(1, shared_.pick({1, 2, 5}));
     if (scale_ == Scale::kWideRows) return shared_.between(1, 3);
     if (scale_ == Scale::kManyTokens) return shared_.between(1000, 5000);
     if (scale_ == Scale::kLargeBatches) return shared_.between(300, 500);
@@ -69,6 +81,7 @@ class Program {
 
   std::int64_t drawWidth(DType dtype) {
     const auto size = static_cast<int>(sizeOf(dtype));
+    if (scale_ == Scale::kTiny) return shared_.pick({1, 7, 16, shared_.between(1, 40)});
     if (scale_ == Scale::kWideRows) return shared_.between(260, 300) * 1024 / size + shared_.between(0, 3);
     if (scale_ == Scale::kManyTokens) return shared_.between(1, 20);
     if (scale_ == Scale::kLargeBatches) return 8192 / size + shared_.pick({0, 0, 1, 24});
@@ -77,7 +90,8 @@ class Program {
 
   std::vector<int> drawOwners() {
     const int ranks = exchange_.size();
-    std::vector<int> owners = expertsInBlocks(shared_.between(1, shared_.pick({ranks, 4 * ranks, 100})), ranks);
+    const int most = shared_.pick({ranks, 4 * ranks, scale_ == Scale::kTiny ? 16 : 100});
+    std::vector<int> owners = expertsInBlocks(shared_.between(1, most), ranks);
     if (shared_.oneIn(2)) return owners;
     const int first = shared_.oneIn(3) ? shared_.between(0, ranks - 1) : 0;
     for (int& owner : owners) owner = shared_.between(first, ranks - 1);
@@ -85,7 +99,8 @@ class Program {
   }
 
   PerRank drawIds(int experts) {
-    const int topk = scale_ == Scale::kSmall ? shared_.pick({1, 2, 8, shared_.between(1, 33)}) : shared_.between(1, 3);
+    const int topk = scale_ == Scale::kSmall ? shared_.pick({1, 2, 8, shared_.between(1, 33)})
+                                             : shared_.between(1, scale_ == Scale::kTiny ? 5 : 3);
     const int popular = shared_.oneIn(4) ? shared_.between(1, experts) : experts;
     const int unusedPercent = shared_.pick({0, 0, 10, 60});
     PerRank all;
@@ -104,7 +119,7 @@ class Program {
   void drawFixedSize(RouteSpec& spec, const PerRank& ids) {
     if (!shared_.oneIn(3)) return;
     const Reference tight(spec, ids);
-    const bool byStride = spec.layout == Layout::kExpert && scale_ == Scale::kSmall && shared_.oneIn(2);
+    const bool byStride = spec.layout == Layout::kExpert && scale_ <= Scale::kSmall && shared_.oneIn(2);
     std::int64_t busiest = 1;
     for (int rank = 0; rank < tight.ranks(); ++rank) {
       for (const std::int64_t count : tight.at(rank).counts) busiest = std::max(busiest, count);
@@ -286,10 +301,11 @@ class Program {
     if (culprit >= 0) return expectRefusalLater(combined, ErrorCode::kMismatch);
     const Tensor sums = reference.combine(rank_, rows, wanted);
     const auto slotValues = values.empty() ? std::nullopt : std::optional(reference.slotValues(rank_, values));
-    checks_.emplace_back(name_ + ", a combine", [=, out = options.out]() -> std::string {
+    checks_.emplace_back(name_ + ", a combine", [=, out = options.out, spoil = spoil_]() -> std::string {
       const Combined got = combined();
       if (!got.maskedRanks.empty()) return "ranks were masked";
       reread(got.rows);
+      if (spoil && tokens > 0) spoil(got.rows);
       if (out && got.rows.data != out->data) return "`out` was not used";
       if (got.slotValues.has_value() != slotValues.has_value()) return "slotValues should come with rowValues";
       return difference(got.rows, sums) + (slotValues ? difference(*got.slotValues, *slotValues) : "");
@@ -300,6 +316,7 @@ class Program {
   int rank_;
   Scale scale_;
   bool masks_;
+  std::function<void(const Tensor&)> spoil_;
   Random shared_;  ///< Draws what all ranks must agree on, so no draw from it may depend on the rank.
   Random own_;
   std::string name_;
@@ -314,9 +331,15 @@ class Program {
 void runRandomProgram(HostExchange& exchange, std::uint64_t seed, const ProgramOptions& options) {
   const Placement placement = exchange.placement();
   Program program(exchange, seed, options);
-  for (int call = 0; call < options.calls; ++call)
-    program.step("seed " + std::to_string(seed) + ", call " + std::to_string(call));
-  program.check(0);
+  try {
+    for (int call = 0; call < options.calls; ++call)
+      program.step("seed " + std::to_string(seed) + ", call " + std::to_string(call));
+    program.check(0);
+  } catch (const Error&) {
+    // On a GPU, an error also takes calls with it that came before.
+    if (!exchange.onGpu()) program.checkThoseThatFinished();
+    throw;
+  }
   exchange.setPlacement(placement);
 }
 

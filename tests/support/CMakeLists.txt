@@ -1,5 +1,5 @@
 add_library(crossdock_test_support STATIC
-  board.cpp host_exchange.cpp ranks.cpp reference.cpp reference_combine.cpp round_trip.cpp
+  board.cpp footprint.cpp host_exchange.cpp ranks.cpp reference.cpp reference_combine.cpp round_trip.cpp
   run_ranks.cpp values.cpp)
 # The reference is scalar, and most of the tests' time goes into it.
 target_compile_options(crossdock_test_support PRIVATE -O2)

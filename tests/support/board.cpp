@@ -34,6 +34,10 @@ Board::Board(int ranks) : bytes_(ranks * sizeof(Page)) {
 
 Board::~Board() { munmap(pages_, bytes_); }
 
+void Board::clear() {
+  if (madvise(pages_, bytes_, MADV_REMOVE) != 0) throw std::system_error(errno, std::generic_category(), "madvise");
+}
+
 Board::State& Board::state(int rank) const { return pages_[rank].state; }
 
 void Board::append(int rank, std::string_view key, std::string_view value) {

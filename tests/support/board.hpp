@@ -29,6 +29,9 @@ class Board {
   Board& operator=(const Board&) = delete;
   ~Board();
 
+  /// Starts afresh, while no rank uses it.
+  void clear();
+
   [[nodiscard]] State& state(int rank) const;
   /// Only `rank`'s own process may append to its notes.
   void append(int rank, std::string_view key, std::string_view value);

@@ -92,6 +92,9 @@ class Rank {
 /// and hangs fail the calling test. Returns each rank's result, empty if it set none.
 std::vector<std::string> runRanks(const Cluster& cluster, const std::function<void(Rank&)>& body);
 
+/// The user's settings must not steer a test, least of all off loopback. Those that name a library stay.
+void forgetUserSettings();
+
 /// Seconds on a steady clock that all processes share.
 [[nodiscard]] double now();
 void sleepSeconds(double seconds);

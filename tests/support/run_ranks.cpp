@@ -69,11 +69,7 @@ void runAsThreads(const Cluster& cluster, Board& board, const Body& body) {
 
 [[noreturn]] void runChild(const Cluster& cluster, Board& board, int process, const Body& body) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  // The user's settings must not steer a test, least of all off loopback.
-  for (const VariableInfo& info : variables()) {
-    const bool namesALibrary = info.variable == Variable::kLibfabric || info.variable == Variable::kCudaDriver;
-    if (!namesALibrary) unsetenv(std::string(info.name).c_str());
-  }
+  forgetUserSettings();
   const FailureForwarder forwarder(board, process);
   if (cluster.asThreads) {
     runAsThreads(cluster, board, body);
@@ -127,6 +123,13 @@ void reap(const Cluster& cluster, Board& board, int process) {
 }
 
 }  // namespace
+
+void forgetUserSettings() {
+  for (const VariableInfo& info : variables()) {
+    const bool namesALibrary = info.variable == Variable::kLibfabric || info.variable == Variable::kCudaDriver;
+    if (!namesALibrary) unsetenv(std::string(info.name).c_str());
+  }
+}
 
 std::vector<std::string> runRanks(const Cluster& cluster, const Body& body) {
   Board board(cluster.size());

@@ -11,16 +11,16 @@ namespace {
 
 using namespace ops::job;
 
-constexpr int kRanks = 8;
+constexpr int kSeats = 8;
 
-bool printable(std::string_view text) {
+bool isPrintable(std::string_view text) {
   return std::all_of(text.begin(), text.end(), [](char c) { return c >= ' ' && c <= '~'; });
 }
 
 void checkHello(const std::string& body) {
   const Hello hello = decodeHello(body);
   check(hello.rank >= 0 && hello.rank < hello.ranks, "a hello's rank has a seat");
-  check(printable(hello.version) && printable(hello.process), "a hello can be printed");
+  check(isPrintable(hello.version) && isPrintable(hello.process), "a hello can be printed");
   check(encodeHello(hello).size() == body.size() && decodeHello(encodeHello(hello)) == hello, "a hello round-trips");
 }
 
@@ -31,15 +31,18 @@ void checkOffer(const std::string& body) {
 }
 
 void checkFailure(const std::string& body) {
-  const Error error = decodeFailure(body, kRanks);
+  const Error error = decodeFailure(body, kSeats);
   const std::vector<int>& ranks = error.ranks();
-  check(printable(error.what()), "a failure can be printed");
-  check(std::is_sorted(ranks.begin(), ranks.end()) && (ranks.empty() || (ranks[0] >= 0 && ranks.back() < kRanks)),
+  check(isPrintable(error.what()), "a failure can be printed");
+  check(std::is_sorted(ranks.begin(), ranks.end()) && (ranks.empty() || (ranks[0] >= 0 && ranks.back() < kSeats)),
         "a failure names real ranks");
   check(encodeFailure(error).size() == body.size(), "a failure round-trips");
 }
 
-void parse(std::string_view stream, std::size_t readSize) {
+void parseFrames(std::string_view input) {
+  refuseUnless(!input.empty());
+  const std::size_t readSize = 1 + static_cast<unsigned char>(input.front());
+  const std::string_view stream = input.substr(1);
   FrameReader reader;
   std::string reencoded;
   for (std::size_t at = 0; at < stream.size(); at += readSize) {
@@ -55,11 +58,9 @@ void parse(std::string_view stream, std::size_t readSize) {
   }
 }
 
-}  // namespace
-
-std::vector<std::string> seeds() {
+Inputs rendezvousSeeds() {
   const std::string hello =
-      encodeFrame(FrameKind::kHello, encodeHello({digestOf("token"), digestOf("job"), "0.1.0", 3, kRanks, "a rank"}));
+      encodeFrame(FrameKind::kHello, encodeHello({digestOf("token"), digestOf("job"), "0.1.0", 3, kSeats, "a rank"}));
   const std::string offer = encodeFrame(FrameKind::kOffer, encodeOffer({2.5, "bytes"}));
   const std::string failure = encodeFrame(FrameKind::kFailure, encodeFailure({ErrorCode::kTimeout, "late", {1, 2, 7}}));
   return {'\0' + hello + offer, '\x7f' + offer, '\x06' + failure,
@@ -67,12 +68,8 @@ std::vector<std::string> seeds() {
               encodeFrame(FrameKind::kResult, "all") + failure};
 }
 
-}  // namespace crossdock::fuzz
+}  // namespace
 
-extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  if (size == 0) return 0;
-  crossdock::fuzz::acceptOrRefuse([&] {
-    crossdock::fuzz::parse({reinterpret_cast<const char*>(data) + 1, size - 1}, data[0] + 1);
-  });
-  return 0;
-}
+Targets rendezvousTargets() { return {{"rendezvous", 20000, parseFrames, rendezvousSeeds(), ErrorCode::kProtocol}}; }
+
+}  // namespace crossdock::fuzz

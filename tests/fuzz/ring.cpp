@@ -15,7 +15,8 @@ using base::Encoder;
 
 constexpr net::RingShape kShape{.slots = 4, .slotBytes = 128};
 
-void play(Decoder script) {
+void playRing(std::string_view input) {
+  Decoder script(input);
   std::vector<std::byte> region(kShape.regionBytes());
   net::RingPipe::Port port{.region = region};
   net::RingPipe pipe(port, 1, base::Lane{}, kShape, 0, 0);
@@ -85,16 +86,12 @@ std::string record(const std::vector<std::size_t>& messageSizes, bool callPerMes
   return recorder.script.text();
 }
 
-}  // namespace
-
-std::vector<std::string> seeds() {
+Inputs ringSeeds() {
   return {record({0, 5, 16}, false), record({8, 250, 0}, false), record({1, 0, 17, 2, 3, 200, 4}, true)};
 }
 
-}  // namespace crossdock::fuzz
+}  // namespace
 
-extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  crossdock::fuzz::acceptOrRefuse(
-      [&] { crossdock::fuzz::play(crossdock::base::Decoder(std::as_bytes(std::span(data, size)))); });
-  return 0;
-}
+Targets ringTargets() { return {{"ring", 20000, playRing, ringSeeds(), ErrorCode::kProtocol}}; }
+
+}  // namespace crossdock::fuzz

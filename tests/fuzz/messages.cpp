@@ -60,16 +60,13 @@ Message parse(Decoder& in, Limits... limits) {
   const std::string bytes = encoded(message);
   Decoder again(bytes);
   Message copy;
-  try {
-    decode(again, copy, limits...);
-  } catch (const Error&) {
-    check(false, "what one rank encodes, another accepts");
-  }
+  mustAccept([&] { decode(again, copy, limits...); });
   check(again.empty() && encoded(copy) == bytes, "a message round-trips");
   return message;
 }
 
-void parseAny(Decoder in) {
+void parseMessage(std::string_view input) {
+  Decoder in(input);
   switch (in.get<std::uint8_t>() % kKinds) {
     case kDispatchHeader:
       if (!parse<Header>(in).fault) parse<Counts>(in);
@@ -94,9 +91,7 @@ void parseAny(Decoder in) {
   }
 }
 
-}  // namespace
-
-std::vector<std::string> seeds() {
+Inputs messageSeeds() {
   const Fault fault{ErrorCode::kOutOfMemory, "the heap is full"};
   const auto input = [](Kind kind, const std::string& message) { return static_cast<char>(kind) + message; };
   return {input(kDispatchHeader, encoded(Header{}, Counts{{9, 4}, {100, 50}, 4, 2, {3, 0, 6}})),
@@ -110,10 +105,8 @@ std::vector<std::string> seeds() {
           input(kView, Encoder().putList(std::vector{0, 2, 7}).text())};
 }
 
-}  // namespace crossdock::fuzz
+}  // namespace
 
-extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  crossdock::fuzz::acceptOrRefuse(
-      [&] { crossdock::fuzz::parseAny(crossdock::base::Decoder(std::as_bytes(std::span(data, size)))); });
-  return 0;
-}
+Targets messageTargets() { return {{"messages", 20000, parseMessage, messageSeeds(), ErrorCode::kProtocol}}; }
+
+}  // namespace crossdock::fuzz
