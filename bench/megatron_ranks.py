@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import perf_counter
 from typing import Any
 from unittest import mock
@@ -58,7 +59,9 @@ def build_layer(name: str, options: argparse.Namespace) -> nn.Module:
         moe_token_dispatcher_type="flex" if flex else "alltoall",
         **flex,
     )
-    layer: nn.Module = build_module(get_gpt_layer_local_spec(num_experts=options.experts).submodules.mlp, config=config)
+    spec = get_gpt_layer_local_spec(num_experts=options.experts).submodules.mlp
+    # A description in some releases, and a function in others.
+    layer: nn.Module = spec(config=config) if isinstance(spec, partial) else build_module(spec, config=config)
     return layer
 
 

@@ -59,6 +59,7 @@ def build(plan: Plan, device: torch.device, timeout: float) -> Trainee:
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.process_groups_config import ProcessGroupCollection
 
     on_cpu = run_on_cpu()
     parallel_state.initialize_model_parallel(
@@ -70,7 +71,9 @@ def build(plan: Plan, device: torch.device, timeout: float) -> Trainee:
         tensor_parallel.model_parallel_cuda_manual_seed(plan.seed)
     shape = plan.shape
     layer = get_gpt_layer_local_spec(num_experts=shape.experts, normalization="RMSNorm")
-    model = GPTModel(_config(plan), layer, shape.vocabulary, shape.sequence).to(device, plan.torch_dtype)
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    model = GPTModel(_config(plan), layer, shape.vocabulary, shape.sequence, pg_collection=groups)
+    model.to(device, plan.torch_dtype)
     positions = torch.arange(shape.sequence, device=device)
     future = (positions > positions.unsqueeze(1))[None, None]
 

@@ -1,5 +1,6 @@
 """Megatron-Core's MoELayer on our deep_ep, against the same layer with its own alltoall dispatcher."""
 
+import functools
 import subprocess
 import sys
 
@@ -56,7 +57,9 @@ def build_layer(device, ep, backend, **options):
         moe_router_dtype="fp32",
         **defaults | options,
     )
-    layer = build_module(get_gpt_layer_local_spec(num_experts=EXPERTS).submodules.mlp, config=config)
+    spec = get_gpt_layer_local_spec(num_experts=EXPERTS).submodules.mlp
+    # A description in some releases, and a function in others.
+    layer = spec(config=config) if isinstance(spec, functools.partial) else build_module(spec, config=config)
     layer.set_layer_number(1)
     return layer.to(device)
 
