@@ -69,6 +69,9 @@ class DeviceSite {
   /// Which ranks can map each other's GPU memory. They need not share a machine.
   [[nodiscard]] virtual const plan::Topology& topology() const = 0;
   virtual void describeTo(net::LinkRequest& request) const = 0;
+  /// Makes the GPU's context current on this thread until the result is dropped. Libfabric calls CUDA as it starts,
+  /// which would otherwise give every rank a context on the first GPU.
+  [[nodiscard]] virtual std::shared_ptr<void> enter() const = 0;
   /// Makes the heaps, and returns Transport::gpuPath. `network` may be null. Not collective.
   virtual std::string furnish(net::Network* network) = 0;
   [[nodiscard]] virtual std::unique_ptr<DeviceQueue> open(Engine& engine) = 0;

@@ -165,6 +165,7 @@ std::unique_ptr<net::Network> joinNetwork(const Group& group, const Settings& se
   const std::shared_ptr<net::Fabric> fabric = hooks().fabric ? hooks().fabric : net::systemFabric();
   net::LinkRequest request{group.rank, group.size, host.index, host.ranks, settings.provider, settings.iface};
   if (device != nullptr) device->describeTo(request);
+  const std::shared_ptr<void> context = device != nullptr ? device->enter() : nullptr;
   const std::string provider = agreeOnProvider(group, *fabric, request);
   std::unique_ptr<net::Network> network;
   auto addresses = together(group, [&](Encoder& out) {

@@ -16,6 +16,14 @@ SpareStreams& spareStreams() {
   return *spare;
 }
 
+/// Makes `event` in the current context. If recording it fails, nothing is left of it.
+CUresult record(CUevent& event, Stream stream) {
+  CROSSDOCK_CU(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+  const CUresult result = CROSSDOCK_CU_TRY(cuEventRecord, event, stream);
+  if (result != CUDA_SUCCESS) static_cast<void>(CROSSDOCK_CU_TRY(cuEventDestroy, event));
+  return result;
+}
+
 }  // namespace
 
 bool runsEagerly(Stream stream) {
@@ -25,13 +33,15 @@ bool runsEagerly(Stream stream) {
 }
 
 Event::Event(const Gpu& gpu, Stream stream) : gpu_(gpu) {
-  CROSSDOCK_CU(cuEventCreate, &event_, CU_EVENT_DISABLE_TIMING);
-  try {
-    CROSSDOCK_CU(cuEventRecord, event_, stream);
-  } catch (const Error&) {
-    static_cast<void>(CROSSDOCK_CU_TRY(cuEventDestroy, event_));
-    throw;
+  CUresult result = record(event_, stream);
+  if (result == CUDA_ERROR_INVALID_HANDLE) {
+    // An event must be made in its stream's context, and another GPU may have been reading a lease.
+    CUcontext context = nullptr;
+    CROSSDOCK_CU(cuStreamGetCtx, stream, &context);
+    const Gpu::Scope scope(context);
+    result = record(event_, stream);
   }
+  cuda::check(result, "cuEventRecord");
 }
 
 Event::~Event() {

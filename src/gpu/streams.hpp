@@ -34,7 +34,7 @@ void cleanUp(const Gpu& gpu, const base::Birthplace& birthplace, const Action& a
 /// Whether an event can be recorded on `stream` now, and queried later.
 [[nodiscard]] bool runsEagerly(Stream stream);
 
-/// A point in a stream.
+/// A point in a stream, which may be another GPU's.
 class Event {
  public:
   Event(const Gpu& gpu, Stream stream);

@@ -24,6 +24,8 @@ class Bulk {
 
   /// Whether the provider can read and write the memory of the GPU in the LinkRequest.
   [[nodiscard]] virtual bool reachesGpu() const = 0;
+  /// As in AreaTraits.
+  [[nodiscard]] virtual bool prefersDmabuf() const = 0;
   /// Throws kSystem. The buffer's descriptor may be closed afterwards.
   [[nodiscard]] virtual std::shared_ptr<Registration> enrol(Buffer buffer) = 0;
 

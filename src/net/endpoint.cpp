@@ -31,6 +31,15 @@ T* elementAt(std::vector<T>& list, void* pointer) {
                                                                                      : static_cast<T*>(pointer);
 }
 
+/// Whether EFA blames the other end: it has gone, fallen silent, or closed its memory. In older releases only the
+/// device's own status tells.
+bool blamesThePeer(int error, int status) {
+  constexpr int kFirstRemoteStatus = 7;
+  constexpr int kLastRemoteStatus = 15;
+  return error == FI_ECONNABORTED || error == FI_ENOTCONN || error == FI_EHOSTUNREACH ||
+         (status >= kFirstRemoteStatus && status <= kLastRemoteStatus);
+}
+
 }  // namespace
 
 template <typename Start>
@@ -87,7 +96,7 @@ bool Endpoint::flush(Area area, std::size_t offset, std::uint32_t tag) {
     const PieceOffset place = locate(offset, memory.pieces.size());
     const RemotePiece piece = remotePiece(memory, place.piece);
     const fi_rma_iov source{piece.address + place.offset, 1, piece.key};
-    const iovec sink{&flushed_, 1};
+    const iovec sink{flushed_.data(), 1};
     void* descriptor = fi_mr_desc(flushSink_.pieces[0].get());
     const fi_msg_rma message{&sink, &descriptor, 1, self, &source, 1, context, 0};
     return fi_readmsg(endpoint_.get(), &message, FI_COMPLETION);
@@ -155,6 +164,7 @@ void Endpoint::poll(LinkEvents& events) {
       failures_.push_back({-1, fmt::format("polling {} failed: {}", device(), library_->explain(count))});
     }
   }
+  if (events_) readEvents();
   if (!unposted_.empty()) postReceives();
   if (!failures_.empty()) {
     std::move(failures_.begin(), failures_.end(), std::back_inserter(events.failures));
@@ -173,24 +183,44 @@ const Endpoint::Operation* Endpoint::finish(void* context) {
 bool Endpoint::readError() {
   Padded<fi_cq_err_entry> error{};
   if (fi_cq_readerr(queue_.get(), &error, 0) != 1) return false;
-  std::string cause(library_->explain(error.err));
-  if (error.prov_errno != 0 && family_ != Family::kTcp) {
-    // EFA tells a peer never reached from one gone silent, a vanished queue pair and a bad key.
-    std::array<char, 512> buffer{};
-    const char* detail =
-        fi_cq_strerror(queue_.get(), error.prov_errno, error.err_data, buffer.data(), buffer.size() - 1);
-    if (detail != nullptr) cause += fmt::format(" ({})", detail);
-  }
-
+  const std::string cause = explain(error.err, error.prov_errno, error.err_data);
   if (const Operation* operation = finish(error.op_context)) {
     fail(targets_[operation->target], cause);
     return true;
   }
   if (elementAt(receives_, error.op_context) != nullptr) reclaimReceive(error.op_context);
-  // A write toward us that broke off says nothing of who sent it, nor of this endpoint.
-  const bool peersFault = error.err == FI_ECANCELED || (family_ == Family::kTcp && error.err != FI_EOVERRUN);
-  if (!peersFault) failures_.push_back({-1, fmt::format("{} reports an error: {}", device(), cause)});
+  noteStrayError(error.err, error.prov_errno, cause);
   return true;
+}
+
+void Endpoint::readEvents() {
+  std::uint32_t kind = 0;
+  fi_eq_entry event{};
+  while (fi_eq_read(events_.get(), &kind, &event, sizeof event, 0) == -FI_EAVAIL) {
+    Padded<fi_eq_err_entry> error{};
+    if (fi_eq_readerr(events_.get(), &error, 0) <= 0) return;
+    noteStrayError(error.err, error.prov_errno, explain(error.err, error.prov_errno, nullptr));
+  }
+}
+
+std::string Endpoint::explain(int error, int providerError, const void* details) const {
+  std::string cause(library_->explain(error));
+  if (providerError == 0 || family_ == Family::kTcp) return cause;
+  // EFA tells a peer never reached from one gone silent, a vanished queue pair and a bad key.
+  std::array<char, 512> buffer{};
+  const char* detail = fi_cq_strerror(queue_.get(), providerError, details, buffer.data(), buffer.size() - 1);
+  return detail == nullptr ? cause : fmt::format("{} ({})", cause, detail);
+}
+
+// A handshake, or a write toward us, that broke off says nothing of who was at the other end, nor of this endpoint.
+void Endpoint::noteStrayError(int error, int providerError, const std::string& cause) {
+  if (error == FI_ECANCELED || (family_ == Family::kTcp && error != FI_EOVERRUN)) return;
+  std::string text = fmt::format("{} reports an error: {}", device(), cause);
+  if (family_ == Family::kEfa && blamesThePeer(error, providerError)) {
+    strayError_ = std::move(text);
+  } else {
+    failures_.push_back({-1, std::move(text)});
+  }
 }
 
 void Endpoint::reclaimReceive(void* context) {

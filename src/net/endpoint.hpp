@@ -2,6 +2,7 @@
 
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
+#include <rdma/fi_eq.h>
 
 #include <bit>
 #include <cstddef>
@@ -12,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "base/mapping.hpp"
 #include "net/libfabric.hpp"
 #include "net/link.hpp"
 #include "net/provider.hpp"
@@ -73,6 +75,8 @@ class Endpoint {
   /// As Link::flush.
   [[nodiscard]] bool flush(Area area, std::size_t offset, std::uint32_t tag);
   void poll(LinkEvents& events);
+  /// The last error that some peer has caused outside any write of ours, or nothing. Polls do not report these.
+  [[nodiscard]] const std::string& strayError() const { return strayError_; }
   [[nodiscard]] bool delivered();
   [[nodiscard]] Rest prepareToSleep();
   [[nodiscard]] int waitDescriptor() const { return waitFd_; }
@@ -107,6 +111,7 @@ class Endpoint {
   };
 
   void openQueue(std::size_t entries);
+  void openEvents();
   void configure();
   void prepareFlushes();
   [[nodiscard]] Memory registered(const Buffer& buffer, std::uint64_t access, std::string_view what);
@@ -126,6 +131,9 @@ class Endpoint {
   const Operation* finish(void* context);
   /// Whether there was one.
   bool readError();
+  void readEvents();
+  [[nodiscard]] std::string explain(int error, int providerError, const void* details) const;
+  void noteStrayError(int error, int providerError, const std::string& cause);
   void check(long result, std::string_view what) const { library_->check(result, what, device()); }
 
   const Libfabric* library_;
@@ -146,13 +154,15 @@ class Endpoint {
   std::vector<fi_context2*> unposted_;
   std::size_t oldestReceive_ = 0;
   std::vector<LinkEvents::Failure> failures_;
+  std::string strayError_;
   SocketGuard sockets_;
   std::uint64_t lastKey_ = 0;
-  std::size_t self_ = 0;       ///< The target that flushes read from,
-  std::uint64_t flushed_ = 0;  ///< and where their byte goes.
+  std::size_t self_ = 0;   ///< The target that flushes read from,
+  base::Mapping flushed_;  ///< and where their byte goes.
 
   // Closed from the bottom up, and before the contexts above go.
   Handle<fid_fabric> fabric_;
+  Handle<fid_eq> events_;
   Handle<fid_domain> domain_;
   Handle<fid_av> addresses_;
   Handle<fid_wait> waitSet_;

@@ -14,6 +14,7 @@ namespace {
 constexpr std::uint64_t kDmabufFlag = std::uint64_t{1} << 40;
 struct DmabufRange {
   int descriptor;
+  int padding;  ///< Zeroed, since ofi_rxm also reads the struct as an iovec.
   std::uint64_t offset;
   std::size_t bytes;
   void* base;  ///< The address of the dmabuf's first byte, not of the range's.
@@ -33,7 +34,7 @@ Endpoint::Memory Endpoint::registered(const Buffer& buffer, std::uint64_t access
     fid_mr* piece = nullptr;
     if (memory.onGpu) {
       const bool byDmabuf = buffer.dmabuf >= 0;
-      const DmabufRange dmabuf{buffer.dmabuf, offset, range.iov_len, pointerTo(buffer.address)};
+      const DmabufRange dmabuf{buffer.dmabuf, 0, offset, range.iov_len, pointerTo(buffer.address)};
       Padded<fi_mr_attr> attributes{};
       attributes.mr_iov = byDmabuf ? reinterpret_cast<const iovec*>(&dmabuf) : &range;  // A union since 1.20.
       attributes.iov_count = 1;

@@ -52,6 +52,7 @@ Endpoint::Endpoint(const Libfabric& library, const Port& port, Family family, co
   endpoint_.reset(endpoint);
   check(fi_ep_bind(endpoint, &addresses->fid, 0), "fi_ep_bind");
   check(fi_ep_bind(endpoint, &queue_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+  if (family == Family::kEfa) openEvents();
   configure();
   check(fi_enable(endpoint), "fi_enable");
   if (family == Family::kTcp) sockets_.add(SocketGuard::End::kOwn, address().name);
@@ -86,6 +87,16 @@ void Endpoint::openQueue(std::size_t entries) {
   queue_.reset(queue);
 }
 
+// EFA reports here what goes wrong with packets of its own, as when a peer dies. Without the queue it aborts.
+void Endpoint::openEvents() {
+  fi_eq_attr shape{};
+  shape.wait_obj = FI_WAIT_NONE;
+  fid_eq* events = nullptr;
+  check(fi_eq_open(fabric_.get(), &shape, &events, nullptr), "fi_eq_open");
+  events_.reset(events);
+  check(fi_ep_bind(endpoint_.get(), &events->fid, 0), "fi_ep_bind");
+}
+
 void Endpoint::configure() {
   const auto forbid = [&](int option) {
     const bool permitted = false;
@@ -111,8 +122,10 @@ void Endpoint::configure() {
 }
 
 void Endpoint::prepareFlushes() {
-  flushSink_ =
-      registered({reinterpret_cast<std::uintptr_t>(&flushed_), sizeof flushed_}, FI_READ, "registering a word");
+  // A whole page: before Linux 5.12, registering hides every page that it touches from a forked child.
+  flushed_ = base::Mapping::anonymous(base::pageBytes());
+  flushSink_ = registered({reinterpret_cast<std::uintptr_t>(flushed_.data()), flushed_.bytes().size()}, FI_READ,
+                          "registering a page");
   self_ = addTarget(-1, address());
 }
 
@@ -156,6 +169,7 @@ void Endpoint::abandon() {
   leak(waitSet_);
   leak(addresses_);
   leak(domain_);
+  leak(events_);
   leak(fabric_);
 }
 

@@ -72,6 +72,7 @@ class FabricLink final : public Link {
           std::make_unique<Endpoint>(library, port, provider.family, request, region, maxWrites));
       address_.endpoints.push_back(endpoint.address());
       maxWriteBytes_ = std::min(maxWriteBytes_, endpoint.maxWriteBytes());
+      prefersDmabuf_ = prefersDmabuf_ && port.prefersDmabuf;
       transport_.emulatedWrites |= endpoint.emulatesWrites();
       if (std::count(transport_.devices.begin(), transport_.devices.end(), endpoint.device()) == 0) {
         transport_.devices.push_back(endpoint.device());
@@ -121,6 +122,12 @@ class FabricLink final : public Link {
 
   void poll(LinkEvents& events) override {
     for (const auto& endpoint : endpoints_) endpoint->poll(events);
+    heard_ = heard_ || !events.arrived.empty();
+    if (heard_) return;
+    // Later, deadlines find the peer at fault. Now the likely cause is a network that reaches nobody.
+    for (const auto& endpoint : endpoints_) {
+      if (!endpoint->strayError().empty()) events.failures.push_back({-1, endpoint->strayError()});
+    }
   }
 
   bool delivered() override {
@@ -143,7 +150,7 @@ class FabricLink final : public Link {
   [[nodiscard]] AreaTraits areaTraits() const override {
     const bool reachesGpu =
         std::all_of(endpoints_.begin(), endpoints_.end(), [](const auto& endpoint) { return endpoint->reachesGpu(); });
-    return {reachesGpu, static_cast<int>(nics_.size()), maxWriteBytes_};
+    return {reachesGpu, static_cast<int>(nics_.size()), maxWriteBytes_, prefersDmabuf_};
   }
 
   Area enrol(const Buffer& buffer) override {
@@ -227,11 +234,13 @@ class FabricLink final : public Link {
   Transport transport_;
   LinkAddress address_;
   std::size_t maxWriteBytes_ = std::numeric_limits<std::size_t>::max();
+  bool prefersDmabuf_ = true;
   std::vector<std::unique_ptr<Endpoint>> endpoints_;
   std::vector<Endpoint*> nics_;  ///< The first endpoint of each.
   std::map<Area, std::size_t> areaBytes_;
   Area lastArea_ = kRegion;
   std::vector<Peer> peers_;
+  bool heard_ = false;  ///< From any peer.
   std::vector<int> descriptors_;
   base::Descriptor alwaysReadable_ = base::Descriptor::checked(eventfd(1, EFD_CLOEXEC), "eventfd");
   base::Birthplace birthplace_;

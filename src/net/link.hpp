@@ -47,6 +47,7 @@ struct AreaTraits {
   bool reachesGpu;  ///< Whether an area may lie on the GPU of the LinkRequest.
   int nics;
   std::size_t maxWriteBytes;
+  bool prefersDmabuf = true;  ///< To a peer-memory module, where both work.
 };
 
 /// What a poll found. The caller clears it.

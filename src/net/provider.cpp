@@ -21,6 +21,9 @@ constexpr std::array kProviders{
     Provider{"tcp", Family::kTcp},        Provider{"net", Family::kTcp}, Provider{"tcp;ofi_rxm", Family::kTcp},
 };
 constexpr std::array<std::string_view, 3> kFamilyNames{"efa", "verbs", "tcp"};
+// Older kernels map a dmabuf for the first three generations page by page, and a large one then fails where a small
+// trial has worked.
+constexpr std::array<std::string_view, 3> kEarlyEfas{"0xefa0", "0xefa1", "0xefa2"};
 
 /// Every mode bit here is a promise that Endpoint keeps.
 Info hintsFor(const Libfabric& library, const Provider& provider, bool postingReceives, bool gpu) {
@@ -71,6 +74,9 @@ void describeRdmaDevice(const Machine& machine, Port& port) {
   if (port.nic.name.ends_with("-rdm")) port.nic.name.resize(port.nic.name.size() - std::strlen("-rdm"));
   port.busAddress = machine.busAddressOfRdmaDevice(port.nic.name);
   if (device == nullptr) return;
+  if (device->device_attr != nullptr && device->device_attr->device_id != nullptr) {
+    port.prefersDmabuf = std::count(kEarlyEfas.begin(), kEarlyEfas.end(), device->device_attr->device_id) == 0;
+  }
   if (device->bus_attr != nullptr && device->bus_attr->bus_type == FI_BUS_PCI) {
     const fi_pci_attr& pci = device->bus_attr->attr.pci;
     port.busAddress =

@@ -27,6 +27,7 @@ struct Port {
   Nic nic;  ///< Without its place.
   std::string busAddress;
   std::string subnet;  ///< Empty for EFA.
+  bool prefersDmabuf = true;
 };
 
 /// The ports on which `provider` can do what a link needs. A NIC with several addresses has its best one first.

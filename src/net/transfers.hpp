@@ -52,6 +52,7 @@ class Transfers final : public Bulk {
   ~Transfers() override;
 
   [[nodiscard]] bool reachesGpu() const override { return traits_.reachesGpu; }
+  [[nodiscard]] bool prefersDmabuf() const override { return traits_.prefersDmabuf; }
   [[nodiscard]] std::shared_ptr<Registration> enrol(Buffer buffer) override;
   [[nodiscard]] std::string expect(int peer, std::shared_ptr<Registration> into, std::size_t offset,
                                    std::size_t bytes) override;

@@ -29,10 +29,12 @@ struct Entry : fi_info {
   fi_domain_attr domain{};
   fi_fabric_attr fabric{};
   fi_link_attr link{};
+  fi_device_attr model{};
   fid_nic device{};
   sockaddr_in source{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
   std::string domainName;
   std::string fabricName;
+  std::string deviceId;
 };
 
 constexpr int kPinned = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
@@ -69,6 +71,9 @@ void offer(fi_info*& list, std::uint32_t version, const fi_info& hints, const st
     entry->fabric.prov_name = strdup(provider);
     entry->link.state = device == kDevices - 1 ? FI_LINK_DOWN : FI_LINK_UP;
     entry->device.link_attr = &entry->link;
+    entry->deviceId = !efa ? "0x1021" : hardware().starts_with("efa-direct") ? "0xefa3" : "0xefa1";
+    entry->model.device_id = entry->deviceId.data();
+    entry->device.device_attr = &entry->model;
     entry->nic = &entry->device;
   }
 }

@@ -1,6 +1,7 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
+#include <rdma/fi_eq.h>
 #include <rdma/fi_rma.h>
 
 #include <algorithm>
@@ -49,6 +50,11 @@ struct Object : Fid {
   int users = 0;
   std::vector<int*> used;
 };
+
+// Statuses of an EFA device.
+constexpr int kInternalError = 2;
+constexpr int kVanishedQueuePair = 9;
+constexpr int kUnreachable = 15;
 
 struct Domain;
 struct Endpoint;
@@ -110,6 +116,24 @@ struct Queue : Object<Queue, fid_cq> {
   std::deque<fi_cq_err_entry> entries;
 };
 
+struct Events : Object<Events, fid_eq> {
+  Events() {
+    this->fid.fclass = FI_CLASS_EQ;
+    functions.read = [](fid_eq* self, std::uint32_t*, void*, std::size_t, std::uint64_t) -> ssize_t {
+      return of(self).errors.empty() ? -FI_EAGAIN : -FI_EAVAIL;
+    };
+    functions.readerr = [](fid_eq* self, fi_eq_err_entry* entry, std::uint64_t) -> ssize_t {
+      require(entry->err_data == nullptr && entry->err_data_size == 0, "an error entry was not zeroed");
+      *entry = of(self).errors.front();
+      of(self).errors.pop_front();
+      return sizeof *entry;
+    };
+    ops = &functions;
+  }
+  fi_ops_eq functions{};
+  std::deque<fi_eq_err_entry> errors;
+};
+
 struct Domain : Object<Domain, fid_domain> {
   Domain();
   fi_ops_domain functions{};
@@ -136,8 +160,30 @@ struct Endpoint : Object<Endpoint, fid_ep> {
   ~Endpoint() {
     world.endpoints.erase(name);
     for (void* context : lent) world.lentContexts.erase(context);
+    for (const Transfer& transfer : world.transfers) {
+      const auto target = world.endpoints.find(transfer.to);
+      if (transfer.from == this && target != world.endpoints.end() && hasOwnPackets()) {
+        target->second->loseOwnPacket(FI_ENOTCONN, kVanishedQueuePair);
+      }
+    }
     std::erase_if(world.transfers, [&](const Transfer& transfer) { return transfer.from == this; });
     if (queue != nullptr) queue->endpoint = nullptr;
+  }
+
+  /// The efa fabric shakes hands, and may answer a write with packets of its own.
+  [[nodiscard]] bool hasOwnPackets() const { return !direct && hardware() != "verbs"; }
+  void loseOwnPacket(int error, int status) const {
+    if (hardware() == "efa-1.17") {
+      fi_cq_err_entry entry{};
+      entry.flags = FI_RMA | FI_REMOTE_WRITE;
+      entry.err = FI_EIO;
+      entry.prov_errno = status;
+      return queue->push(entry);
+    }
+    require(events != nullptr, "EFA aborts on an error of its own unless an event queue is bound");
+    fi_eq_err_entry& entry = events->errors.emplace_back();
+    entry.err = error;
+    entry.prov_errno = status;
   }
 
   void borrow(void* context) {
@@ -167,9 +213,15 @@ struct Endpoint : Object<Endpoint, fid_ep> {
   bool finish(const Transfer& transfer) {
     fi_cq_err_entry done{};
     done.op_context = transfer.context;
+    if (hardware() == "efa-unreachable" || hardware() == "efa-broken") {
+      // The write waits for good behind a handshake.
+      hardware() == "efa-broken" ? transfer.from->loseOwnPacket(FI_EINVAL, kInternalError)
+                                 : transfer.from->loseOwnPacket(FI_EHOSTUNREACH, kUnreachable);
+      return true;
+    }
     if (transfer.from == this && !world.endpoints.contains(transfer.to)) {
       done.err = FI_EHOSTUNREACH;
-      done.prov_errno = 15;
+      done.prov_errno = kUnreachable;
       queue->push(done);
       return true;
     }
@@ -219,6 +271,7 @@ struct Endpoint : Object<Endpoint, fid_ep> {
   Domain* domain = nullptr;
   Addresses* addresses = nullptr;
   Queue* queue = nullptr;
+  Events* events = nullptr;
   bool enabled = false;
   bool direct = false;
   bool mayCallCuda = true;
@@ -231,6 +284,11 @@ Endpoint::Endpoint() {
   world.endpoints[name] = this;
   table.bind = [](struct fid* self, struct fid* other, std::uint64_t flags) {
     Endpoint& endpoint = of(self);
+    require(!endpoint.enabled, "an object was bound to an endpoint that is enabled");
+    if (other->fclass == FI_CLASS_EQ) {
+      endpoint.events = &endpoint.use(Events::of(other));
+      return 0;
+    }
     if (flags == 0) {
       endpoint.addresses = &endpoint.use(Addresses::of(other));
       return 0;
@@ -349,7 +407,7 @@ Queue::Queue() {
     return 1;
   };
   functions.strerror = [](fid_cq*, int number, const void*, char*, std::size_t) {
-    return number == 15 ? "Unresponsive receiver" : "Unknown";
+    return number == kUnreachable ? "Unresponsive receiver" : "Unknown";
   };
   ops = &functions;
 }
@@ -400,6 +458,7 @@ Domain::Domain() {
                            std::uint64_t, std::uint64_t, fid_mr** result, void*) {
     const auto address = reinterpret_cast<std::uint64_t>(start);
     require((address & kGpuBit) == 0, "a GPU's memory was registered as the host's");
+    require(address % 4096 == 0, "a forked child would lose the rest of a page that is registered in part");
     return of(self).enrol(address, bytes, access, result);
   };
   memoryFunctions.regattr = [](struct fid* self, const fi_mr_attr* attributes, std::uint64_t flags, fid_mr** result) {
@@ -440,6 +499,12 @@ struct Fabric : Object<Fabric, fid_fabric> {
       domain->api = info->fabric_attr->api_version;
       require(domain->device != kDevices - 1, "a port that is down was opened");
       *result = domain;
+      return 0;
+    };
+    functions.eq_open = [](fid_fabric* self, fi_eq_attr*, fid_eq** result, void*) {
+      auto* events = new Events;
+      events->use(of(self));
+      *result = events;
       return 0;
     };
     ops = &functions;

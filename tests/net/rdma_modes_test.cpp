@@ -130,11 +130,44 @@ TEST_P(RdmaModes, AFrozenPeerCannotFillTheSendQueueAndADeadOneIsNamed) {
   });
 }
 
+TEST_P(RdmaModes, APeerThatDiesInTheMiddleOfItsWritesLeavesTheLinkWorking) {
+  on(GetParam().name, [] {
+    Trio trio(GetParam().provider);
+    trio.run({{}, {{0, 0, kBlock, 4, 1, 1}}});
+    trio.run({{}, std::vector(kWritesPerPeer, net::Write{0, 0, kBlock, 4, 1, 1})}, {1});
+    trio.links[1].reset();
+    trio.run({{}, {}, {{0, 0, kBlock, 4, 2, 2}}}, {0, 2});
+    EXPECT_TRUE(trio.events[0].failures.empty());
+    EXPECT_THAT(trio.events[0].arrived, ElementsAre(1, 2));
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Fakes, RdmaModes,
                          testing::Values(Hardware{"efa-1.17", "efa", true}, Hardware{"efa", "efa", false},
                                          Hardware{"efa-direct", "efa-direct", false},
                                          Hardware{"efa-direct-receives", "efa-direct", false},
                                          Hardware{"verbs", "verbs;ofi_rxm", false}));
+
+TEST(EfaEvents, FailTheLinkIfItHasReachedNobodyOrTheFaultIsItsOwn) {
+  for (const std::string hardware : {"efa-unreachable", "efa-broken"}) {
+    on("efa", [&] {
+      Trio trio("efa");
+      if (hardware == "efa-broken") trio.run({{}, {{0, 0, kBlock, 4, 1, 1}}});
+      setenv(fake::kHardwareVariable, hardware.c_str(), 1);
+      trio.run({{{1, 0, kBlock, 4, 1, 1}}});
+      ASSERT_FALSE(trio.events[0].failures.empty());
+      EXPECT_EQ(trio.events[0].failures[0].peer, -1);
+      EXPECT_THAT(trio.events[0].failures[0].cause,
+                  HasSubstr(hardware == "efa-broken" ? "Invalid argument" : "Unresponsive receiver"));
+    });
+  }
+}
+
+TEST(RdmaRegions, OnlyEarlyEfasPreferPeerMemoryToDmabuf) {
+  for (const std::string hardware : {"efa", "efa-direct", "verbs"}) {
+    on(hardware, [&] { EXPECT_EQ(Trio(hardware).links[0]->areaTraits().prefersDmabuf, hardware != "efa"); });
+  }
+}
 
 TEST(RdmaRegions, AreRegisteredInPiecesThatNoWriteStraddles) {
   on("efa-direct", [] {

@@ -158,10 +158,13 @@ class ChaosLink final : public net::Link {
     return {&sleepOn_, 1};
   }
 
-  [[nodiscard]] net::AreaTraits areaTraits() const override { return {reachesGpu_, 1, kMaxWriteBytes}; }
+  [[nodiscard]] net::AreaTraits areaTraits() const override {
+    return {reachesGpu_, 1, kMaxWriteBytes, options_.prefersDmabuf};
+  }
 
   net::Area enrol(const net::Buffer& buffer) override {
     require(buffer.gpu < 0 || reachesGpu_, "registered a GPU's memory, which this link does not reach");
+    if (buffer.gpu >= 0) options_.callsCuda();
     if (buffer.gpu >= 0 && !(buffer.dmabuf >= 0 ? options_.takesDmabuf : options_.takesPeerMemory)) {
       throw Error(ErrorCode::kSystem, "the chaos fabric cannot register a GPU's memory in that way");
     }
@@ -410,6 +413,7 @@ ChaosFabric::ChaosFabric(ChaosOptions options) : shared_(std::make_shared<Shared
 }
 
 std::vector<std::string> ChaosFabric::providers(const net::LinkRequest& request) {
+  shared_->options.callsCuda();
   std::vector<std::string> offered = shared_->options.providers;
   if (request.provider) std::erase_if(offered, [&](const std::string& name) { return name != *request.provider; });
   if (!offered.empty()) return offered;

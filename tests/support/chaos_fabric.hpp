@@ -24,6 +24,9 @@ struct ChaosOptions {
   std::function<void(std::uint64_t to, std::uint64_t from, std::size_t bytes)> dma{};
   bool takesDmabuf = true;
   bool takesPeerMemory = true;
+  bool prefersDmabuf = true;
+  /// Runs wherever libfabric may call CUDA: as it starts, and as it registers a GPU's memory.
+  std::function<void()> callsCuda = [] {};
 };
 
 /// The worst that a reliable, unordered fabric may do, between processes of one machine, over abstract Unix sockets.

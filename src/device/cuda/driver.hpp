@@ -62,6 +62,7 @@
   X(cuStreamCreateWithPriority, 5050)         \
   X(cuStreamDestroy, 4000)                    \
   X(cuStreamSynchronize, 2000)                \
+  X(cuStreamGetCtx, 9020)                     \
   X(cuStreamQuery, 2000)                      \
   X(cuStreamWaitEvent, 3020)                  \
   X(cuStreamWriteValue32, 11070)              \

@@ -13,7 +13,7 @@
 
 namespace crossdock::cuda {
 
-Gpu::Scope::Scope(const Gpu& gpu) { CROSSDOCK_CU(cuCtxPushCurrent, gpu.context_); }
+Gpu::Scope::Scope(CUcontext context) { CROSSDOCK_CU(cuCtxPushCurrent, context); }
 
 Gpu::Scope::~Scope() {
   CUcontext popped = nullptr;

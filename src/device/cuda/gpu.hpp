@@ -24,7 +24,8 @@ class Gpu {
   /// Makes the context current on this thread for as long as it lives. Driver calls need one.
   class Scope {
    public:
-    explicit Scope(const Gpu& gpu);
+    explicit Scope(const Gpu& gpu) : Scope(gpu.context_) {}
+    explicit Scope(CUcontext context);
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope();

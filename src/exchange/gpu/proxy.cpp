@@ -22,7 +22,9 @@ void Backoff::pause() const {
 }
 
 Proxy::Proxy(Engine& engine, Station& station)
-    : engine_(engine), station_(station), thread_(base::startThread("crossdock-proxy", [this] { serve(); })) {}
+    : engine_(engine), station_(station), thread_(base::startThread("crossdock-proxy", [this] { run(); })) {
+  started_.wait();
+}
 
 Proxy::~Proxy() {
   {
@@ -69,6 +71,18 @@ void Proxy::fail(const Failure& failure) {
 void Proxy::forgive() {
   const Lock lock(mutex_);
   if (failure_ && !failure_->error.breaksExchange()) failure_.reset();
+}
+
+// Libfabric may call CUDA when it registers a GPU's memory. The context is entered once, before any stream waits.
+void Proxy::run() {
+  std::optional<gpu::Visit> visit;
+  try {
+    visit.emplace(station_.gpu);
+  } catch (const Error&) {
+    // The GPU has failed, and every call will say so.
+  }
+  started_.count_down();
+  serve();
 }
 
 void Proxy::serve() {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <latch>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -25,8 +26,8 @@ class Backoff {
 };
 
 /// The thread that answers the doorbell. It runs each call on the engine when a stream reaches it, so calls take the
-/// order of the streams, whether the host enqueued them or a graph replays them. It makes no driver call, and so can
-/// always free a stream.
+/// order of the streams, whether the host enqueued them or a graph replays them. Once started it makes no driver
+/// call, and so can always free a stream.
 class Proxy {
  public:
   /// The first call that failed. While there is one, later calls are skipped and end in the same error, so that all
@@ -55,6 +56,7 @@ class Proxy {
   void forgive();
 
  private:
+  void run();
   void serve();
   void begin(Program& program);
 
@@ -70,6 +72,7 @@ class Proxy {
   std::atomic<std::uint64_t> admissions_{0};
   std::optional<Failure> failure_;
   std::atomic<bool> stopping_{false};
+  std::latch started_{1};
   std::thread thread_;
 };
 

@@ -97,6 +97,8 @@ class GpuSite final : public DeviceSite {
                             gpu_->attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0;
   }
 
+  [[nodiscard]] std::shared_ptr<void> enter() const override { return std::make_shared<Gpu::Scope>(*gpu_); }
+
   std::string furnish(net::Network* network) override {
     const gpu::Visit visit(*gpu_);
     MemoryKind heapKind;
@@ -191,7 +193,7 @@ class GpuSite final : public DeviceSite {
     if (settings_.gpuDirect != false && bulk.reachesGpu()) {
       obstacle = "the driver does not support GPUDirect RDMA";
       const bool capable = gpu_->attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) != 0;
-      for (const bool asDmabuf : {true, false}) {
+      for (const bool asDmabuf : {bulk.prefersDmabuf(), !bulk.prefersDmabuf()}) {
         if (asDmabuf ? gpu_->attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0 : !capable) continue;
         const MemoryKind kind{.forNics = capable, .asDmabuf = asDmabuf};
         try {

@@ -1,10 +1,12 @@
 // How rows get from a GPU to the NIC, and what happens where the better ways are missing.
 
+#include <atomic>
 #include <cstdlib>
 
 #include "core/fixture.hpp"
 #include "core/random_program.hpp"
 #include "cuda/stand_in/hooks.hpp"
+#include "device/cuda/driver.hpp"
 
 namespace crossdock::test {
 namespace {
@@ -48,11 +50,33 @@ INSTANTIATE_TEST_SUITE_P(
         Site{.name = "OrderedWrites", .path = "dmabuf", .variable = "CUDA_STAND_IN_WRITES_ORDERING", .value = "200"},
         Site{.name = "DriverWithoutDmabuf", .path = "peer memory", .variable = "CUDA_STAND_IN_DMABUF", .value = "0"},
         Site{"NicWithoutDmabuf", "peer memory", {.dma = standin::dma, .takesDmabuf = false}},
+        Site{"EarlyEfa", "peer memory", {.dma = standin::dma, .prefersDmabuf = false}},
+        Site{
+            "EarlyEfaWithoutModule", "dmabuf", {.dma = standin::dma, .takesPeerMemory = false, .prefersDmabuf = false}},
         Site{"NoRegistration", kPinned, {.dma = standin::dma, .takesDmabuf = false, .takesPeerMemory = false}},
         Site{"HostOnlyNic", kPinned, {}},
         Site{.name = "GpuWithoutRdma", .path = kPinned, .variable = "CUDA_STAND_IN_GPUDIRECT", .value = "0"},
         Site{.name = "TurnedOff", .path = kPinned, .variable = "CROSSDOCK_GPU_DIRECT", .value = "off"}),
     testing::PrintToStringParamName());
+
+TEST(GpuPath, TheProviderFindsAContextWheneverItCallsCuda) {
+  if (!standin::active()) GTEST_SKIP() << "only the stand-in lets a fake NIC reach a GPU";
+  runRanks(Cluster::of({1, 1}), [](Rank& rank) {
+    static std::atomic<int> calls = 0;
+    const auto callsCuda = [] {
+      std::size_t bytes = 0;
+      EXPECT_EQ(CROSSDOCK_CU_TRY(cuMemGetInfo, &bytes, &bytes), CUDA_SUCCESS);
+      ++calls;
+    };
+    exchange::hooks().fabric = std::make_shared<ChaosFabric>(ChaosOptions{.dma = standin::dma, .callsCuda = callsCuda});
+    HostExchange exchange = rank.exchange(2);
+    const int atSetUp = calls;
+    const Batch batch = allToAll(2);
+    static_cast<void>(exchange.dispatch(batch.x[rank.rank()], batch.ids[rank.rank()]));
+    EXPECT_GT(atSetUp, 0);
+    EXPECT_GT(calls, atSetUp);
+  });
+}
 
 TEST(GpuPath, IsPinnedOverTcpAndEmptyOnOneNode) {
   for (const Cluster& cluster : {Cluster::of({2}), Cluster::of({1, 1})}) {

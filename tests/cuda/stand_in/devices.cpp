@@ -77,6 +77,8 @@ int currentGpu() {
   return static_cast<int>(contextStack[contextDepth - 1] - contexts.data());
 }
 
+CUcontext contextOf(int gpu) { return &contexts[gpu]; }
+
 std::uint64_t hostId() { return std::hash<std::string>{}(settings().host); }
 
 DRIVER_FUNCTION(cuDriverGetVersion, 2020, int* version) { *version = settings().driverVersion; }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cuda.h>
+
 #include <cstdint>
 
 namespace stand_in {
@@ -8,6 +10,7 @@ namespace stand_in {
 int checkDevice(int gpu);
 /// The device of this thread's context. Refuses if there is none.
 int currentGpu();
+[[nodiscard]] CUcontext contextOf(int gpu);
 /// Differs from one simulated host to the next.
 [[nodiscard]] std::uint64_t hostId();
 

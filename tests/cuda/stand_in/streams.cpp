@@ -152,6 +152,10 @@ DRIVER_FUNCTION(cuStreamDestroy, 4000, CUstream handle) {
   state().streams.erase(handle);
 }
 
+DRIVER_FUNCTION(cuStreamGetCtx, 9020, CUstream handle, CUcontext* context) {
+  *context = contextOf(streamOf(handle).gpu);
+}
+
 DRIVER_FUNCTION(cuStreamQuery, 2000, CUstream handle) {
   const std::vector<TaskPtr> tasks = tasksToObserve(handle);
   if (!std::all_of(tasks.begin(), tasks.end(), isDone)) answerNotReady();

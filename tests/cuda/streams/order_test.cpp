@@ -107,6 +107,26 @@ TEST(Leases, WaitForEveryStreamThatUsedThem) {
   }
 }
 
+TEST(Leases, WaitForAStreamOfAnotherGpu) {
+  onRanks({1}, [](Rank&, GpuRank& self, Trip&) {
+    if (cuda::deviceCount() < 2) return;
+    const auto lease = [&] { return self.exchange.empty(DType::kUInt8, 1, 16 * kMiB); };
+    const cuda::Gpu::Scope elsewhere(cuda::Gpu::at(1));
+    const OwnStream other;
+    Tensor tensor = lease();
+    const void* const address = tensor.data;
+    const Gate gate(other);
+    cuda::recordStream(tensor, other);
+    tensor = {};
+    self.exchange.synchronize();
+    const Tensor meanwhile = lease();
+    EXPECT_NE(meanwhile.data, address);
+    gate.open();
+    CROSSDOCK_CU(cuStreamSynchronize, other);
+    EXPECT_EQ(lease().data, address);
+  });
+}
+
 TEST(Leases, OutliveTheirExchangeAndThenReturnToTheDriver) {
   if (!standin::active()) GTEST_SKIP() << "only the stand-in counts memory";
   runRanks(Cluster::of({2}), [](Rank& rank) {
