@@ -12,8 +12,8 @@ target_compile_options(${nanobind_library} PRIVATE -w)
 set(ops ${PROJECT_SOURCE_DIR}/src/ops)
 target_sources(crossdock_python PRIVATE
   determinism.cpp ${ops}/determinism/rules.cpp ${ops}/input/environment.cpp ${ops}/text.cpp
-  job.cpp ${ops}/input/settings.cpp ${ops}/launch/plan.cpp ${ops}/memory.cpp
-  transport_proof.cpp ${ops}/probe/fabric.cpp)
+  job.cpp ${ops}/input/settings.cpp ${ops}/launch/plan.cpp
+  transport_proof.cpp ${ops}/machine/counters.cpp ${ops}/probe/fabric.cpp)
 target_include_directories(crossdock_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(crossdock_python PROPERTIES OUTPUT_NAME _native)
 target_compile_definitions(crossdock_python PRIVATE CROSSDOCK_VERSION="${PROJECT_VERSION}")

@@ -9,9 +9,9 @@
 #include <algorithm>
 
 #include "arguments.hpp"
+#include "base/resources.hpp"
 #include "bindings.hpp"
 #include "ops/launch/plan.hpp"
-#include "ops/memory.hpp"
 #include "ops/text.hpp"
 #include "session.hpp"
 
@@ -111,7 +111,7 @@ void bindJob(nb::module_& module) {
       .def("find_wrong_nodes", [](const Job& self, nb::handle allGather, const std::vector<int>& nodeOfRank) {
         return self.plan.findWrongNodes(self.group(allGather), nodeOfRank);
       });
-  module.def("available_memory", ops::availableMemory);
+  module.def("available_memory", [] { return base::availableMemory(); });
   module.def("format_table", [](const std::vector<std::vector<std::string>>& rows) { return ops::formatTable(rows); });
 }
 

@@ -2,9 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "api/requests.hpp"
 #include "exchange/checks.hpp"
-#include "exchange/combine.hpp"
-#include "exchange/dispatch.hpp"
 #include "exchange/engine.hpp"
 #include "exchange/shrink.hpp"
 #include "exchange/tensors.hpp"
@@ -14,7 +13,6 @@ namespace {
 
 using exchange::DeviceQueue;
 using exchange::Engine;
-using exchange::Operation;
 
 Engine& unforked(Engine& engine) {
   if (engine.forked()) {
@@ -35,48 +33,22 @@ auto locally(const Engine& engine, std::string_view doing, const Action& action)
   }
 }
 
-/// Makes sure that an asynchronous call's inputs outlive the caller's scope. A failure must reach every rank, so it is
-/// kept for the call's header.
-class Keeper {
- public:
-  Tensor keep(std::string_view name, const Tensor& tensor) {
-    try {
-      exchange::checkTensor(name, tensor);
-      return tensor.owner || tensor.device.isCuda() ? tensor : tensor.clone();
-    } catch (const Error& error) {
-      refuse({error.code(), error.what()});
-      return tensor;
-    }
-  }
-  void keep(std::string_view name, std::optional<Tensor>& tensor) {
-    if (tensor) tensor = keep(name, *tensor);
-  }
-  void refuse(const exchange::Fault& fault) { fault_ = fault_.value_or(fault); }
-
-  template <typename Result>
-  Pending<Result> submit(const std::shared_ptr<Engine>& engine, std::unique_ptr<Operation> operation) {
-    if (fault_) operation->refuse(*fault_);
-    return {engine, engine->submit(std::move(operation))};
-  }
-
- private:
-  std::optional<exchange::Fault> fault_;
-};
-
 DispatchOptions placed(DispatchOptions options, const Engine& engine) {
   if (!options.placement) options.placement = engine.placement();
   return options;
 }
 
-std::unique_ptr<Operation> refusalFor(const std::string& reason) {
-  auto refusal = std::make_unique<Operation>(exchange::CallKind::kRefusal, std::nullopt);
-  refusal->refuse({ErrorCode::kInvalidArgument, reason});
-  return refusal;
+template <typename Request>
+exchange::Outcome run(Engine& engine, Request&& request) {
+  DeviceQueue* gpu = engine.device();
+  return gpu != nullptr ? request.onStream(*gpu, false)->wait() : engine.run(request.blocking());
 }
 
-template <typename Result>
-Pending<Result> pending(const std::shared_ptr<Engine>& engine, DeviceQueue::Submitted call) {
-  return {engine, std::make_shared<exchange::Call>(std::move(call))};
+template <typename Request>
+std::shared_ptr<exchange::Call> start(Engine& engine, Request&& request) {
+  DeviceQueue* gpu = engine.device();
+  return gpu != nullptr ? std::make_shared<exchange::Call>(request.onStream(*gpu, true))
+                        : engine.submit(request.inBackground());
 }
 
 void dispose(std::shared_ptr<Engine> engine) {
@@ -129,81 +101,42 @@ Engine& Exchange::engine() const {
 }
 
 Dispatched Exchange::dispatch(const Tensor& x, const Tensor& expertIds, const DispatchOptions& options) {
-  if (DeviceQueue* gpu = engine().device())
-    return std::get<Dispatched>(gpu->dispatch(x, expertIds, placed(options, engine()), false)->wait());
-  return std::get<Dispatched>(
-      engine().run(std::make_unique<exchange::Dispatch>(x, expertIds, placed(options, engine()))));
+  return std::get<Dispatched>(run(engine(), api::Dispatch{x, expertIds, placed(options, engine())}));
 }
 
 Dispatched Exchange::dispatch(const Tensor& x, const Route& route, const Cargo& cargo) {
-  if (DeviceQueue* gpu = engine().device()) return std::get<Dispatched>(gpu->dispatch(x, route, cargo, false)->wait());
-  return std::get<Dispatched>(engine().run(std::make_unique<exchange::Delivery>(x, route, cargo)));
+  return std::get<Dispatched>(run(engine(), api::RepeatedDispatch{x, route, cargo}));
 }
 
 Combined Exchange::combine(const Tensor& rows, const Route& route, const CombineOptions& options) {
-  if (DeviceQueue* gpu = engine().device())
-    return std::get<Combined>(gpu->combine(rows, route, options, false)->wait());
-  return std::get<Combined>(engine().run(std::make_unique<exchange::Combine>(rows, route, options)));
+  return std::get<Combined>(run(engine(), api::Combine{rows, route, options}));
 }
 
 Pending<Dispatched> Exchange::dispatchAsync(const Tensor& x, const Tensor& expertIds, const DispatchOptions& options) {
-  DispatchOptions kept = placed(options, engine());
-  if (DeviceQueue* gpu = engine().device())
-    return pending<Dispatched>(engine_, gpu->dispatch(x, expertIds, kept, true));
-  Keeper keeper;
-  Tensor rows = keeper.keep("x", x);
-  Tensor ids = keeper.keep("expertIds", expertIds);
-  keeper.keep("scales", kept.scales);
-  keeper.keep("weights", kept.weights);
-  return keeper.submit<Dispatched>(
-      engine_, std::make_unique<exchange::Dispatch>(std::move(rows), std::move(ids), std::move(kept)));
+  return {engine_, start(engine(), api::Dispatch{x, expertIds, placed(options, engine())})};
 }
 
 Pending<Dispatched> Exchange::dispatchAsync(const Tensor& x, const Route& route, const Cargo& cargo) {
-  if (DeviceQueue* gpu = engine().device()) return pending<Dispatched>(engine_, gpu->dispatch(x, route, cargo, true));
-  Cargo kept = cargo;
-  Keeper keeper;
-  Tensor rows = keeper.keep("x", x);
-  keeper.keep("scales", kept.scales);
-  keeper.keep("weights", kept.weights);
-  return keeper.submit<Dispatched>(engine_,
-                                   std::make_unique<exchange::Delivery>(std::move(rows), route, std::move(kept)));
+  return {engine_, start(engine(), api::RepeatedDispatch{x, route, cargo})};
 }
 
 Pending<Combined> Exchange::combineAsync(const Tensor& rows, const Route& route, const CombineOptions& options) {
-  if (DeviceQueue* gpu = engine().device()) return pending<Combined>(engine_, gpu->combine(rows, route, options, true));
-  CombineOptions kept = options;
-  Keeper keeper;
-  Tensor input = keeper.keep("rows", rows);
-  keeper.keep("weights", kept.weights);
-  keeper.keep("rowValues", kept.rowValues);
-  for (Tensor& bias : kept.biases) bias = keeper.keep("one of the biases", bias);
-  if (kept.out && !kept.out->owner && kept.out->rows > 0) {
-    keeper.refuse({ErrorCode::kInvalidArgument,
-                   "out has no owner, and the call may outlive it; give it one, or leave out unset"});
-  }
-  return keeper.submit<Combined>(engine_,
-                                 std::make_unique<exchange::Combine>(std::move(input), route, std::move(kept)));
+  return {engine_, start(engine(), api::Combine{rows, route, options})};
 }
 
-void Exchange::barrier() {
-  DeviceQueue* gpu = engine().device();
-  gpu != nullptr ? gpu->barrier()->wait() : engine().run(std::make_unique<Operation>(exchange::CallKind::kBarrier));
-}
+void Exchange::barrier() { run(engine(), api::Barrier{}); }
 
 void Exchange::synchronize() {
   if (DeviceQueue* gpu = engine().device()) gpu->synchronize();
 }
 
 void Exchange::refuse(const std::string& reason) {
-  DeviceQueue* gpu = engine().device();
-  gpu != nullptr ? gpu->refuse(reason)->wait() : engine().run(refusalFor(reason));
+  run(engine(), api::Refusal{reason});
   throw Error(ErrorCode::kProtocol, "a refusal went through");
 }
 
 Pending<Dispatched> Exchange::refuseAsync(const std::string& reason) {
-  if (DeviceQueue* gpu = engine().device()) return pending<Dispatched>(engine_, gpu->refuse(reason));
-  return {engine_, engine().submit(refusalFor(reason))};
+  return {engine_, start(engine(), api::Refusal{reason})};
 }
 
 Tensor Exchange::empty(DType dtype, std::int64_t rows, std::int64_t cols) {
@@ -267,7 +200,7 @@ double Exchange::timeoutSeconds() const { return engine().timeoutSeconds(); }
 int Exchange::threads() const { return engine().threads(); }
 int Exchange::nodes() const { return engine().topology().nodes(); }
 std::vector<int> Exchange::nodeOfRank() const { return engine().topology().nodeOfRank(); }
-Device Exchange::device() const { return engine().settings().device; }
+Device Exchange::device() const { return engine().tensorsDevice(); }
 cuda::Stream Exchange::commStream() const {
   return engine().device() != nullptr ? engine().device()->commStream() : nullptr;
 }

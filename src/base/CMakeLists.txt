@@ -1,2 +1,2 @@
 crossdock_layer(crossdock_base
-  SOURCES descriptor.cpp environment.cpp group.cpp mapping.cpp tensor.cpp text.cpp workers.cpp)
+  SOURCES descriptor.cpp environment.cpp group.cpp mapping.cpp resources.cpp tensor.cpp text.cpp workers.cpp)

@@ -2,17 +2,19 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <cstdlib>
 #include <limits>
 
+#include "base/text.hpp"
 #include "crossdock/error.hpp"
 
 namespace crossdock {
 namespace {
+
+using base::lowered;
+using base::trimmed;
 
 constexpr std::array kVariables{
     VariableInfo{Variable::kNode, "CROSSDOCK_NODE",
@@ -56,12 +58,6 @@ constexpr bool inEnumOrder() {
 }
 static_assert(inEnumOrder());
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  const std::size_t first = text.find_first_not_of(kBlanks);
-  return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(kBlanks) - first + 1);
-}
-
 [[noreturn]] void reject(Variable variable, std::string_view value, std::string_view expected) {
   throw Error(ErrorCode::kInvalidArgument,
               fmt::format("{} is \"{}\"; set it to {}, or unset it", nameOf(variable), value, expected));
@@ -73,11 +69,6 @@ std::optional<std::string_view> parsePrefix(std::string_view text, Number& numbe
   const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (failure != std::errc()) return std::nullopt;
   return trimmed(text.substr(end - text.data()));
-}
-
-std::string lowered(std::string text) {
-  std::transform(text.begin(), text.end(), text.begin(), [](unsigned char c) { return std::tolower(c); });
-  return text;
 }
 
 std::optional<int> shiftOfUnit(const std::string& unit) {
@@ -135,7 +126,7 @@ std::optional<std::size_t> readBytes(Variable variable) {
   if (!text) return std::nullopt;
   std::size_t count = 0;
   const auto unit = parsePrefix(*text, count);
-  const auto shift = unit ? shiftOfUnit(lowered(std::string(*unit))) : std::nullopt;
+  const auto shift = unit ? shiftOfUnit(lowered(*unit)) : std::nullopt;
   if (!shift || count == 0 || count > std::numeric_limits<std::size_t>::max() >> *shift) {
     reject(variable, *text, "a positive whole number of bytes, such as 1048576, 512M or 8GiB");
   }

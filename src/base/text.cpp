@@ -1,8 +1,28 @@
 #include "base/text.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cctype>
 
 namespace crossdock::base {
+
+std::string_view trimmed(std::string_view text) {
+  constexpr std::array<std::string_view, 5> kBlanks{" ", "\t", "\r", "\n", "\u00a0"};
+  for (std::size_t before = 0; before != text.size();) {
+    before = text.size();
+    for (const std::string_view blank : kBlanks) {
+      if (text.starts_with(blank)) text.remove_prefix(blank.size());
+      if (text.ends_with(blank)) text.remove_suffix(blank.size());
+    }
+  }
+  return text;
+}
+
+std::string lowered(std::string_view text) {
+  std::string result(text);
+  std::transform(result.begin(), result.end(), result.begin(), [](unsigned char c) { return std::tolower(c); });
+  return result;
+}
 
 std::string listRanks(std::span<const int> ranks) {
   constexpr std::size_t kMostShown = 16;

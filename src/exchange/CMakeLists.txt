@@ -8,7 +8,7 @@ crossdock_layer(crossdock_exchange
 if(CROSSDOCK_HAS_CUDA)
   set(sources
     combine_program.cpp delivery_program.cpp gpu_combine.cpp gpu_delivery.cpp gpu_operation.cpp proxy.cpp queue.cpp
-    recorder.cpp station.cpp survey.cpp)
+    recorder.cpp station.cpp survey.cpp target_planes.cpp)
   list(TRANSFORM sources PREPEND gpu/)
   target_sources(crossdock_exchange PRIVATE ${sources})
   target_link_libraries(crossdock_exchange PRIVATE crossdock_gpu)

@@ -63,6 +63,7 @@ class Engine {
 
   [[nodiscard]] bool forked() const { return birthplace_.forked(); }
   [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] Device tensorsDevice() const { return settings_.device; }
   /// Null on the CPU. On a GPU, all calls go through it.
   [[nodiscard]] DeviceQueue* device() const { return device_.get(); }
   /// For what never changes in it.

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/resources.hpp"
 #include "exchange/agreement.hpp"
 #include "exchange/together.hpp"
-#include "node/machine.hpp"
 
 namespace crossdock::exchange {
 namespace {
@@ -34,10 +34,10 @@ std::vector<Introduction> introduce(const Group& group, const std::function<Sett
       throw Error(ErrorCode::kUnavailable, *reason);
     }
     out.put(own.placement.experts()).put(own.placement.digest()).put(own.ranksPerDomain);
-    out.put(own.device.isCuda() ? 1 : 0).putText(hooks().machine.value_or(node::machineId()));
+    out.put(own.device.isCuda() ? 1 : 0).putText(hooks().machine.value_or(base::machineId()));
     out.putText(fmt::format("{}/{}", own.domain, own.node))
         .put(handover.emplace().ticket())
-        .putList(node::allowedCpus());
+        .putList(base::allowedCpus());
   });
   std::vector<Introduction> all(group.size);
   std::array<Setting, 4> shared{{{"numExperts", {}}, {"placement", {}}, {"ranksPerDomain", {}}, {"device", {}}}};
@@ -77,7 +77,7 @@ struct Host {
       rivals += static_cast<double>(std::count_if(cpus.begin(), cpus.end(), isMine)) / static_cast<double>(cpus.size());
     }
     cores = static_cast<double>(mine.cpus.size()) / rivals;
-    if (const auto quota = node::cpuQuota()) cores = std::min(cores, *quota / ranks);
+    if (const auto quota = base::cpuQuota()) cores = std::min(cores, *quota / ranks);
   }
 
   int ranks = 0;
@@ -96,7 +96,7 @@ plan::Topology joinNode(const Group& group, const Settings& settings, const std:
   const std::vector<int>& candidates = host.candidates;
   const std::size_t ownSeat = std::find(candidates.begin(), candidates.end(), group.rank) - candidates.begin();
   together(group, [&](Encoder&) {
-    const std::size_t fairShare = node::availableMemory() / 10 * 8 / host.ranks;
+    const std::size_t fairShare = base::availableMemory() / 10 * 8 / host.ranks;
     parts.home = std::make_unique<node::Home>(settings.heapLimit.value_or(fairShare), candidates.size(), ownSeat);
     std::vector<node::Ticket> tickets;
     for (const int rank : candidates) {

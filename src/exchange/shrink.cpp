@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/resources.hpp"
 #include "base/text.hpp"
-#include "node/machine.hpp"
 
 namespace crossdock::exchange {
 namespace {
@@ -117,7 +117,7 @@ class Gatherer {
   /// Each rank sends a random number, with the last that it has from the receiver. Only a live attempt can echo it.
   void meet(Runner& runner, Clock::duration patience) {
     using Hello = std::array<std::uint64_t, 2>;
-    const std::uint64_t mine = node::randomWord();
+    const std::uint64_t mine = base::randomWord();
     std::vector<std::uint64_t> theirs(members_.size());
     for (const int rank : members_) send(runner, rank, base::Encoder().put(Hello{mine, 0}).text());
     await(runner, patience, [&](int rank, const std::string& parcel) {

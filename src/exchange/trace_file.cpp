@@ -12,9 +12,9 @@
 #include <system_error>
 #include <utility>
 
+#include "base/resources.hpp"
 #include "crossdock/error.hpp"
 #include "exchange/together.hpp"
-#include "node/machine.hpp"
 
 namespace crossdock::exchange {
 namespace {
@@ -179,7 +179,7 @@ std::string TraceFile::timeOf(base::Clock::time_point when) const { return asMic
 
 std::unique_ptr<TraceFile> openTrace(const Group& group, const std::optional<std::string>& folder) {
   const auto proposals = together(group, [&](base::Encoder& out) {
-    if (folder) out.put<std::int64_t>(std::time(nullptr)).put(static_cast<int>(100'000 + node::randomWord() % 900'000));
+    if (folder) out.put<std::int64_t>(std::time(nullptr)).put(static_cast<int>(100'000 + base::randomWord() % 900'000));
   });
   const auto first = std::find_if(proposals.begin(), proposals.end(), [](const auto& each) { return !each.empty(); });
   if (first == proposals.end()) return nullptr;

@@ -100,6 +100,8 @@ class Heap : public std::enable_shared_from_this<Heap> {
     MemoryKind kind;
     std::size_t limit;
     std::size_t leastSegment;
+    /// For a heap whose small leases may last, as routes and charts do, and would keep a large segment for good.
+    bool keepsSmallApart = false;
     /// Told of a segment before it is first leased, and when it goes.
     std::function<void(const Segment&)> grown{};
     std::function<void(const Segment&)> shrunk{};
@@ -144,6 +146,7 @@ class Heap : public std::enable_shared_from_this<Heap> {
 
  private:
   friend class Lease;
+  using Lock = std::lock_guard<std::mutex>;
 
   /// A stream whose work may use a range. There is no event while that work is being captured.
   struct Mark {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which NICs a rank uses. Pure: machine.hpp fills in the descriptions.
+// Which NICs a rank uses. Pure: sysfs.hpp fills in the descriptions.
 
 #include <cstddef>
 #include <cstdint>

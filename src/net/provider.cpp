@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cstring>
 #include <tuple>
 
+#include "base/text.hpp"
 #include "crossdock/environment.hpp"
 #include "crossdock/error.hpp"
-#include "net/machine.hpp"
+#include "net/sysfs.hpp"
 
 namespace crossdock::net {
 namespace {
@@ -67,12 +67,12 @@ std::vector<Info> query(const Libfabric& library, const Provider& provider, bool
   return infos;
 }
 
-void describeRdmaDevice(const Machine& machine, Port& port) {
+void describeRdmaDevice(const Sysfs& sysfs, Port& port) {
   const fid_nic* device = port.info->nic;
   const bool named = device != nullptr && device->device_attr != nullptr && device->device_attr->name != nullptr;
   port.nic.name = named ? device->device_attr->name : port.info->domain_attr->name;
   if (port.nic.name.ends_with("-rdm")) port.nic.name.resize(port.nic.name.size() - std::strlen("-rdm"));
-  port.busAddress = machine.busAddressOfRdmaDevice(port.nic.name);
+  port.busAddress = sysfs.busAddressOfRdmaDevice(port.nic.name);
   if (device == nullptr) return;
   if (device->device_attr != nullptr && device->device_attr->device_id != nullptr) {
     port.prefersDmabuf = std::count(kEarlyEfas.begin(), kEarlyEfas.end(), device->device_attr->device_id) == 0;
@@ -88,8 +88,8 @@ void describeRdmaDevice(const Machine& machine, Port& port) {
 }
 
 /// Verbs connects by IP address, from which the kernel finds the GID. So choosing a GID is choosing an address.
-bool hasBestGid(const Machine& machine, const IpAddress& ip, Nic& nic) {
-  const std::vector<Gid> table = machine.roceGids(nic.name, ip.interface);
+bool hasBestGid(const Sysfs& sysfs, const IpAddress& ip, Nic& nic) {
+  const std::vector<Gid> table = sysfs.roceGids(nic.name, ip.interface);
   if (table.empty()) return false;
   try {
     const Gid best = chooseGid(table);
@@ -105,8 +105,7 @@ bool hasBestGid(const Machine& machine, const IpAddress& ip, Nic& nic) {
 std::vector<Provider> providersNamed(const std::optional<std::string>& word) {
   std::vector<Provider> named(kProviders.begin(), kProviders.end());
   if (!word) return named;
-  std::string lower = *word;
-  std::transform(lower.begin(), lower.end(), lower.begin(), [](unsigned char c) { return std::tolower(c); });
+  const std::string lower = base::lowered(*word);
   std::erase_if(named, [&](const Provider& provider) {
     return lower != provider.name && lower != kFamilyNames.at(static_cast<std::size_t>(provider.family));
   });
@@ -123,31 +122,31 @@ std::vector<Port> findPorts(const Libfabric& library, const Provider& provider, 
   if (wantGpu && provider.family != Family::kTcp) infos = query(library, provider, true);
   if (infos.empty()) infos = query(library, provider, false);
 
-  const Machine machine;
+  const Sysfs sysfs;
   const std::vector<IpAddress> addresses = listIpAddresses();
   std::array<std::vector<Port>, 3> byMerit;
   for (const Info& info : infos) {
     Port port{info, {}, {}, {}};
     if (provider.family == Family::kEfa) {
-      describeRdmaDevice(machine, port);
+      describeRdmaDevice(sysfs, port);
       byMerit[0].push_back(port);
       continue;
     }
     // This also skips the wildcard address, which would listen on every interface.
     const auto ip = findIpAddress(addresses, static_cast<const sockaddr*>(info->src_addr));
     if (!ip) continue;
-    port.nic = machine.describeInterface(*ip);
+    port.nic = sysfs.describeInterface(*ip);
     port.subnet = ip->subnet;
     std::size_t merit = IN6_IS_ADDR_V4MAPPED(&ip->address) ? 1 : 2;
     if (provider.family == Family::kTcp) {
       port.nic.subnet = ip->subnet;
-      port.busAddress = machine.busAddressOfInterface(ip->interface);
+      port.busAddress = sysfs.busAddressOfInterface(ip->interface);
       if (provider.name == "tcp;ofi_rxm" && library.atLeast(2, 0)) {
         port.nic.flaw = "this libfabric's tcp;ofi_rxm can crash when a peer dies, so ask for tcp";
       }
     } else {
-      describeRdmaDevice(machine, port);
-      if (hasBestGid(machine, *ip, port.nic)) merit = 0;
+      describeRdmaDevice(sysfs, port);
+      if (hasBestGid(sysfs, *ip, port.nic)) merit = 0;
     }
     byMerit.at(merit).push_back(port);
   }

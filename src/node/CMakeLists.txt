@@ -1,3 +1,3 @@
 crossdock_layer(crossdock_node
-  SOURCES envelope.cpp handover.cpp heap.cpp machine.cpp mailbox.cpp neighbour.cpp shared_file.cpp
+  SOURCES envelope.cpp handover.cpp heap.cpp mailbox.cpp neighbour.cpp shared_file.cpp
   USES crossdock_base)

@@ -10,8 +10,8 @@
 #include <cstring>
 #include <thread>
 
+#include "base/resources.hpp"
 #include "node/envelope.hpp"
-#include "node/machine.hpp"
 
 namespace crossdock::node {
 namespace {
@@ -52,7 +52,7 @@ bool collect(const Descriptor& socket, std::size_t count, std::optional<Belongin
 
 }  // namespace
 
-Handover::Handover() : ticket_{randomWord(), {randomWord(), randomWord()}}, listener_(openSocket()) {
+Handover::Handover() : ticket_{base::randomWord(), {base::randomWord(), base::randomWord()}}, listener_(openSocket()) {
   if (!atAddress(listener_, ticket_, bind) || listen(listener_.get(), SOMAXCONN) != 0) {
     base::throwSystemError("listening on a Unix socket");
   }

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "base/codec.hpp"
+#include "base/resources.hpp"
 #include "crossdock/error.hpp"
-#include "node/machine.hpp"
 
 namespace crossdock::node {
 namespace {
@@ -55,7 +55,7 @@ void Lease::markQuarantined() {
 // A forked child keeps the mapping, so that it can still read its parent's tensors.
 Heap::Heap(std::size_t limit)
     : limit_(limit),
-      numaNode_(currentNumaNode()),
+      numaNode_(base::currentNumaNode()),
       segments_(SharedFile::create("crossdock-heap"), base::Mapping::OnFork::kKeep) {}
 
 std::shared_ptr<Lease> Heap::lease(std::size_t bytes) {
@@ -87,7 +87,7 @@ Range Heap::findRoom(std::uint64_t bytes) {
     const Range range = Segments::rangeOf(segment);
     if (segments_.isMapped(segment) || range.size() < bytes) continue;
     segments_.file().growTo(range.end);
-    preferNumaNode({segments_.resolve(range.begin, range.size()), range.size()}, numaNode_);
+    base::preferNumaNode({segments_.resolve(range.begin, range.size()), range.size()}, numaNode_);
     free_.add(range);
     return range;
   }

@@ -11,9 +11,9 @@ add_library(crossdock_ops_rows OBJECT
   workload/random.cpp workload/reference.cpp workload/router.cpp workload/scalars.cpp workload/tokens.cpp)
 
 add_library(crossdock_ops STATIC $<TARGET_OBJECTS:crossdock_ops_rows>
-  json.cpp memory.cpp progress.cpp report.cpp text.cpp version.cpp
+  json.cpp progress.cpp report.cpp text.cpp version.cpp
   bench/baselines.cpp bench/bench.cpp bench/mpi_baseline.cpp
-  input/csv.cpp input/environment.cpp input/settings.cpp input/shell_words.cpp input/spelling.cpp input/text_file.cpp
+  input/csv.cpp input/environment.cpp input/settings.cpp input/spelling.cpp input/text_file.cpp
   launch/cores.cpp launch/local_ranks.cpp launch/outcome.cpp launch/plan.cpp launch/run_job.cpp launch/shared_board.cpp
   probe/fabric.cpp probe/page_report.cpp probe/probe.cpp probe/text_report.cpp
   workload/devices.cpp workload/model.cpp workload/model_config.cpp workload/routing_file.cpp workload/workload.cpp)

@@ -27,18 +27,6 @@ std::optional<Number> parseWhole(std::string_view text) {
 
 void rejectInput(const std::string& message) { throw Error(ErrorCode::kInvalidArgument, message); }
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::array<std::string_view, 5> kBlanks{" ", "\t", "\r", "\n", "\u00a0"};
-  for (std::size_t before = 0; before != text.size();) {
-    before = text.size();
-    for (const std::string_view blank : kBlanks) {
-      if (text.starts_with(blank)) text.remove_prefix(blank.size());
-      if (text.ends_with(blank)) text.remove_suffix(blank.size());
-    }
-  }
-  return text;
-}
-
 std::string folded(std::string_view text) {
   std::string result;
   for (const unsigned char c : text) {

@@ -9,12 +9,14 @@
 #include <string_view>
 #include <vector>
 
+#include "base/text.hpp"
+
 namespace crossdock::ops {
 
 /// Throws kInvalidArgument.
 [[noreturn]] void rejectInput(const std::string& message);
 
-[[nodiscard]] std::string_view trimmed(std::string_view text);
+using base::trimmed;
 /// Only the letters and digits, in lower case, so that "Expert 0" equals "expert_0".
 [[nodiscard]] std::string folded(std::string_view text);
 /// In quotes, with control characters escaped and a long tail cut off.

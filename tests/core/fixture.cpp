@@ -128,16 +128,6 @@ Batch allToAll(int ranks, int tokens, int hidden) {
   return Batch::routed({.tokens = std::vector(ranks, tokens), .hidden = hidden}, ids);
 }
 
-Error errorOf(const Action& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    return error;
-  }
-  ADD_FAILURE() << "the call should have thrown";
-  return {ErrorCode::kSystem, "nothing was thrown"};
-}
-
 void expectWords(const std::string& message, const std::vector<std::string>& words) {
   for (const std::string& word : words) {
     std::istringstream choices(lowerCase(word));

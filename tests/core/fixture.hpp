@@ -10,6 +10,7 @@
 #include "crossdock/exchange.hpp"
 #include "exchange/hooks.hpp"
 #include "support/chaos_fabric.hpp"
+#include "support/errors.hpp"
 #include "support/ranks.hpp"
 #include "support/round_trip.hpp"
 #include "support/values.hpp"
@@ -84,9 +85,6 @@ class Tripwire {
 
 /// A batch in which every token of every rank selects every expert.
 [[nodiscard]] Batch allToAll(int ranks, int tokens = 8, int hidden = 128);
-
-/// The Error that `action` throws. If there is none, the test fails.
-Error errorOf(const Action& action);
 
 /// Each of `words` must stand in the message as a whole word or phrase, in any case. "a|b" accepts either.
 void expectWords(const std::string& message, const std::vector<std::string>& words);

@@ -7,10 +7,10 @@
 #include <cstring>
 #include <thread>
 
+#include "base/resources.hpp"
 #include "exchange/hooks.hpp"
 #include "fuzz/memory_fabric.hpp"
 #include "fuzz/target.hpp"
-#include "node/machine.hpp"
 
 namespace crossdock::fuzz {
 namespace {
@@ -95,7 +95,7 @@ void runRanks(std::string_view input, bool editsSetUp) {
 
   // Ranks that take each other for neighbours connect to the socket that the other names. So where that name may be
   // corrupt, rank 0 is on a node whose label no input can guess.
-  const std::string label = std::to_string(node::randomWord() | std::uint64_t{0xF} << 60);
+  const std::string label = std::to_string(base::randomWord() | std::uint64_t{0xF} << 60);
   const std::array<std::string, kThreads> nodes{editsSetUp ? label : "a", "b", "b"};
   std::atomic<bool> accepted = true;
   std::vector<std::thread> threads;

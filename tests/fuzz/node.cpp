@@ -6,11 +6,11 @@
 #include <array>
 #include <cstdlib>
 
+#include "base/resources.hpp"
 #include "crossdock/environment.hpp"
 #include "fuzz/target.hpp"
 #include "net/nic_choice.hpp"
 #include "node/envelope.hpp"
-#include "node/machine.hpp"
 
 namespace crossdock::fuzz {
 namespace {
@@ -56,8 +56,8 @@ void readCgroups(std::string_view input) {
   Inputs contents = piecesOf(input, '\f');
   contents.resize(kFiles.size());
   for (std::size_t file = 0; file < kFiles.size(); ++file) scratchFile(kFiles.at(file), contents[file]);
-  static_cast<void>(node::availableMemory(scratchFolder()));
-  const std::optional<double> quota = node::cpuQuota(scratchFolder());
+  static_cast<void>(base::availableMemory(scratchFolder()));
+  const std::optional<double> quota = base::cpuQuota(scratchFolder());
   refuseUnless(quota.has_value());
   check(quota >= 0, "a quota is not negative");
 }

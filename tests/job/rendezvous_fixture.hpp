@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "ops/job/rendezvous.hpp"
+#include "support/errors.hpp"
 
 namespace crossdock::ops::job {
 
@@ -53,15 +54,7 @@ auto inBackground(Body body) {
   return std::async(std::launch::async, std::move(body));
 }
 
-/// What `body` throws.
-inline Error errorOf(const std::function<void()>& body) {
-  try {
-    body();
-  } catch (const Error& error) {
-    return error;
-  }
-  return {ErrorCode::kInterrupted, "nothing was thrown"};
-}
+using test::errorOf;
 
 MATCHER_P3(IsError, code, ranks, words, "") {
   *result_listener << "code " << static_cast<int>(arg.code()) << ", ranks " << testing::PrintToString(arg.ranks())

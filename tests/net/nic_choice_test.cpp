@@ -10,8 +10,8 @@
 
 #include "net/expect_error.hpp"
 #include "net/fabric_link.hpp"
-#include "net/machine.hpp"
 #include "net/pci_tree.hpp"
+#include "net/sysfs.hpp"
 
 namespace crossdock::net {
 namespace {
@@ -202,11 +202,11 @@ class FakeSysfs : public testing::Test {
                                     root_ / "sys/class/net" / name / "device");
   }
   [[nodiscard]] Nic describe(const std::string& name, const char* address = "2001:db8::1", bool up = true) const {
-    return machine_.describeInterface({ipv6(address), name, "", up, false});
+    return sysfs_.describeInterface({ipv6(address), name, "", up, false});
   }
 
   const std::filesystem::path root_ = testing::TempDir() + "crossdock-sysfs-" + std::to_string(getpid());
-  const Machine machine_{root_};
+  const Sysfs sysfs_{root_};
 };
 
 TEST_F(FakeSysfs, AVlanOnABondHasItsMembersSpeedAndPlace) {
@@ -217,14 +217,14 @@ TEST_F(FakeSysfs, AVlanOnABondHasItsMembersSpeedAndPlace) {
   write("sys/class/net/bond0.7/lower_bond0", "");
   EXPECT_EQ(describe("bond0.7").members, 2);
   EXPECT_EQ(describe("bond0.7").megabits, 400'000);
-  EXPECT_EQ(machine_.busAddressOfInterface("bond0.7"), "0000:3b:00.0");
+  EXPECT_EQ(sysfs_.busAddressOfInterface("bond0.7"), "0000:3b:00.0");
 }
 
 TEST_F(FakeSysfs, VirtualAndHiddenInterfacesReadAsUnknown) {
   addPort("ens3", "0000:00:03.0/virtio0", "-1");
   write("sys/class/net/docker0/speed", "10000");
   write("proc/thread-self/net/route", "Iface\tDestination\nens3\t00000000\t010200C0\ndocker0\t000011AC\t00000000");
-  EXPECT_EQ(machine_.busAddressOfInterface("ens3"), "0000:00:03.0");
+  EXPECT_EQ(sysfs_.busAddressOfInterface("ens3"), "0000:00:03.0");
   EXPECT_EQ(describe("ens3").megabits + describe("docker0").megabits + describe("hidden").megabits, 0);
   EXPECT_TRUE(describe("ens3").defaultRoute);
   EXPECT_EQ(describe("docker0").reach, Reach::kContainers);
@@ -242,11 +242,11 @@ TEST_F(FakeSysfs, GidsComeFromTheEntriesOfOneInterface) {
     write(port / "gid_attrs/ndevs" / index, index == "10" ? "eth9" : "eth0");
   }
   write(port / "gids/12", "0000:0000:0000:0000:0000:0000:0000:0000");
-  const std::vector<Gid> table = machine_.roceGids("mlx5_0", "eth0");
+  const std::vector<Gid> table = sysfs_.roceGids("mlx5_0", "eth0");
   EXPECT_EQ(table.size(), 2);
   EXPECT_EQ(chooseGid(table).index, 11);
   write(port / "link_layer", "InfiniBand");
-  EXPECT_TRUE(machine_.roceGids("mlx5_0", "eth0").empty());
+  EXPECT_TRUE(sysfs_.roceGids("mlx5_0", "eth0").empty());
 }
 
 }  // namespace

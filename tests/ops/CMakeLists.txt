@@ -13,7 +13,7 @@ target_link_libraries(crossdock_ops_harness PUBLIC crossdock_ops GTest::gtest PR
 add_dependencies(crossdock_ops_harness crossdock_program)
 
 crossdock_test(ops_tests LABEL ops
-  SOURCES files_test.cpp launch_test.cpp probe_test.cpp program_test.cpp workload_test.cpp
+  SOURCES counters_test.cpp files_test.cpp launch_test.cpp probe_test.cpp program_test.cpp workload_test.cpp
   USES crossdock_ops_harness)
 add_subdirectory(environment)
 add_subdirectory(layout)

@@ -81,10 +81,10 @@ TEST(LocalRanks, GatherMessagesOfAnyLength) {
 }
 
 TEST(LocalRanks, GetCoresOfTheirOwnWhenThereAreEnough) {
-  const std::size_t cpus = allowedCpus().size();
+  const std::size_t cpus = cpusByCore().size();
   if (cpus < 2) GTEST_SKIP() << "there is only one core";
   const LocalResult result = runRanks(2, 60, [](const Group& group) {
-    const std::vector<int> all = gatherArrays(group, allowedCpus());
+    const std::vector<int> all = gatherArrays(group, cpusByCore());
     return Report{.text = std::to_string(std::set(all.begin(), all.end()).size()) + '/' + std::to_string(all.size())};
   });
   const std::string used = std::to_string(cpus / 2 * 2);

@@ -95,12 +95,12 @@ def run(session: Session) -> Report:
 def _find_shortage(session: Session, machines: list[int]) -> InvalidArgumentError | None:
     needed = session.plan.least_bytes
     if session.device.type == "cuda":
-        available: int | None = torch.cuda.mem_get_info(session.device)[0]
+        available = torch.cuda.mem_get_info(session.device)[0]
     else:
         needed *= machines.count(machines[session.job.rank])
         # Activations, temporaries and the processes themselves come on top.
-        available = (memory := _native.available_memory()) and memory * 3 // 4
-    if available is None or needed <= available:
+        available = _native.available_memory() * 3 // 4
+    if needed <= available:
         return None
     return InvalidArgumentError(
         f"the model needs over {needed / 2**30:.1f} GiB of {session.plan.device} memory, and "

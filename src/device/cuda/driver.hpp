@@ -49,11 +49,8 @@
   X(cuMemExportToShareableHandle, 10020)      \
   X(cuMemImportFromShareableHandle, 10020)    \
   X(cuMemGetHandleForAddressRange, 11070)     \
-  X(cuFlushGPUDirectRDMAWrites, 11030)        \
   X(cuMemHostAlloc, 2020)                     \
   X(cuMemFreeHost, 2000)                      \
-  X(cuMemHostRegister, 6050)                  \
-  X(cuMemHostUnregister, 4000)                \
   X(cuMemHostGetDevicePointer, 3020)          \
   X(cuMemcpyHtoDAsync, 3020)                  \
   X(cuMemcpyDtoHAsync, 3020)                  \

@@ -5,11 +5,11 @@
 #include <chrono>
 #include <cmath>
 
+#include "base/resources.hpp"
 #include "ops/bench/bench.hpp"
 #include "ops/bench/floor.hpp"
 #include "ops/bench/round_trips.hpp"
 #include "ops/launch/gather.hpp"
-#include "ops/memory.hpp"
 #include "ops/progress.hpp"
 #include "ops/text.hpp"
 
@@ -168,7 +168,7 @@ Measurement measure(const Group& group, const JobPlan& plan, const Workload& wor
   const BenchData data(workload, group, options.device);
   // Freed memory that is still resident would hide the exchange's allocations.
   malloc_trim(0);
-  const auto baseline = privateMemory();
+  const auto baseline = base::privateMemory();
 
   Exchange exchange(group, options);
   failTogether(group, plan.findWrongNodes(group, exchange.nodeOfRank()));

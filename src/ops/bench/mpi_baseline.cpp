@@ -53,7 +53,7 @@ std::optional<std::string> whyNotMpi(const Workload& workload, const JobPlan& pl
 
 std::vector<std::string> mpiCommandFor(const std::string& program, const Workload& workload, int ranks,
                                        const char* copying) {
-  const std::vector<int> cpus = allowedCpus();
+  const std::vector<int> cpus = cpusByCore();
   const std::size_t share = cpus.size() / ranks;
   const double values = static_cast<double>(workload.tokens) * workload.hidden * ranks * ranks;
   const auto iterations = static_cast<int>(std::clamp(0x1p28 / values, 8.0, 1000.0));

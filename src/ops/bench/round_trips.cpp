@@ -7,8 +7,8 @@
 #include <cstring>
 #include <utility>
 
+#include "base/resources.hpp"
 #include "crossdock/kernels.hpp"
-#include "ops/memory.hpp"
 #include "ops/workload/devices.hpp"
 #include "ops/workload/reference.hpp"
 #include "ops/workload/scalars.hpp"
@@ -169,7 +169,7 @@ void RoundTrips::runBare(std::size_t batch) {
   const Dispatched got = exchange_.dispatch(data_.rows.values, data_.batches[batch].ids, calls.dispatch);
   const Combined result = exchange_.combine(expertRows_ ? runExperts(got) : got.rows, got.route, calls.combine);
   drain();
-  peakPrivateBytes_ = std::max(peakPrivateBytes_, privateMemory());
+  peakPrivateBytes_ = std::max(peakPrivateBytes_, base::privateMemory());
   account(batch, got);
 }
 

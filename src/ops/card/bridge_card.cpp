@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "ops/card/prose.hpp"
-#include "ops/input/shell_words.hpp"
+#include "ops/document/shell_words.hpp"
 #include "ops/layout/megatron_flags.hpp"
 #include "ops/layout/overrides.hpp"
 #include "ops/layout/resolve.hpp"

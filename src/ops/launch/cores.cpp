@@ -7,6 +7,8 @@
 #include <array>
 #include <fstream>
 
+#include "base/resources.hpp"
+
 namespace crossdock::ops {
 namespace {
 
@@ -18,12 +20,9 @@ int readTopology(int cpu, const char* name) {
 
 }  // namespace
 
-std::vector<int> allowedCpus() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return {};
+std::vector<int> cpusByCore() {
   std::vector<std::array<int, 3>> places;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET(cpu, &allowed)) continue;
+  for (const int cpu : base::allowedCpus()) {
     places.push_back({readTopology(cpu, "physical_package_id"), readTopology(cpu, "core_id"), cpu});
   }
   std::sort(places.begin(), places.end());

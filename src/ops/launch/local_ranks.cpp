@@ -150,7 +150,7 @@ void blameFirstCause(const std::vector<Failure>& failures, LocalResult& result) 
 LocalResult runLocalRanks(int ranks, double timeoutSeconds, Clock::time_point deadline,
                           const std::function<Report(const Group&)>& body) {
   SharedBoard board(ranks, timeoutSeconds);
-  const std::vector<int> cpus = allowedCpus();
+  const std::vector<int> cpus = cpusByCore();
   std::signal(SIGCHLD, SIG_DFL);  // If it is ignored, exit statuses are lost.
   std::fflush(nullptr);
   std::deque<Child> children;

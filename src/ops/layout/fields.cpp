@@ -89,8 +89,7 @@ static_assert(std::all_of(kFields.begin(), kFields.end(),
               "the table follows the order of LayoutField");
 
 std::string wordOf(const Node& node) {
-  std::string word(trimmed(node.scalar()));
-  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  std::string word = base::lowered(trimmed(node.scalar()));
   if (word.empty() || word.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_, ") != std::string::npos) {
     node.rejectWanting("a name");
   }

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "ops/document/document.hpp"
-#include "ops/input/shell_words.hpp"
+#include "ops/document/shell_words.hpp"
 #include "ops/input/spelling.hpp"
 #include "ops/input/text_file.hpp"
 #include "ops/layout/inheritance.hpp"

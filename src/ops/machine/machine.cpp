@@ -10,7 +10,7 @@
 #include <sstream>
 
 #include "base/files.hpp"
-#include "net/machine.hpp"
+#include "net/sysfs.hpp"
 #include "ops/text.hpp"
 
 namespace crossdock::ops {
@@ -42,7 +42,7 @@ bool isUp(const fs::path& interface) {
 
 std::vector<Interface> readInterfaces(const fs::path& root) {
   constexpr int kInfinibandType = 32;  // ARPHRD_INFINIBAND
-  const net::Machine kernel(root);
+  const net::Sysfs kernel(root);
   const fs::path folder = root / "sys/class/net";
   std::vector<Interface> interfaces;
   for (const std::string& name : namesInOrder(folder)) {
@@ -73,7 +73,7 @@ void readGids(const fs::path& root, const fs::path& folder, RdmaPort& port) {
   std::vector<net::Gid> table;
   std::map<int, RoceGid> byIndex;
   for (const std::string& interface : interfaces) {
-    for (const net::Gid& gid : net::Machine(root).roceGids(port.device, interface)) {
+    for (const net::Gid& gid : net::Sysfs(root).roceGids(port.device, interface)) {
       table.push_back(gid);
       byIndex[gid.index] = {gid.index, net::toText(gid.address), interface, gid.routed, net::isRoutable(gid.address)};
     }
@@ -108,7 +108,7 @@ std::vector<RdmaPort> readRdmaPorts(const fs::path& root) {
                     .layer = layerOf(name, device, folder),
                     .state = state.substr(state.rfind(' ') + 1),
                     .gigabits = std::max(parseReal(rate.substr(0, rate.find(' '))).value_or(0), 0.0),
-                    .busAddress = net::Machine(root).busAddressOfRdmaDevice(name)};
+                    .busAddress = net::Sysfs(root).busAddressOfRdmaDevice(name)};
       if (port.layer == LinkLayer::kRoce) readGids(root, folder, port);
       ports.push_back(std::move(port));
     }
@@ -161,12 +161,6 @@ std::optional<std::string> Machine::moduleVersion(std::string_view module) const
   const std::string folder = fmt::format("/sys/module/{}", module);
   if (!has(folder)) return std::nullopt;
   return valueIn(pathOf(folder + "/version"));
-}
-
-const Interface* Machine::findInterface(std::string_view name) const {
-  const auto found =
-      std::find_if(interfaces.begin(), interfaces.end(), [&](const Interface& each) { return each.name == name; });
-  return found == interfaces.end() ? nullptr : &*found;
 }
 
 std::vector<RdmaPort> Machine::portsOf(LinkLayer layer) const {

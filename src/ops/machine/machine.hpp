@@ -76,7 +76,6 @@ struct Machine {
   [[nodiscard]] bool has(std::string_view file) const;
   /// Nothing if the kernel module is not loaded, and "" if it does not tell its version.
   [[nodiscard]] std::optional<std::string> moduleVersion(std::string_view module) const;
-  [[nodiscard]] const Interface* findInterface(std::string_view name) const;
   [[nodiscard]] std::vector<RdmaPort> portsOf(LinkLayer layer) const;
 };
 

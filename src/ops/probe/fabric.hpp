@@ -10,7 +10,7 @@
 
 #include "crossdock/group.hpp"
 #include "crossdock/statistics.hpp"
-#include "ops/counters.hpp"
+#include "ops/machine/counters.hpp"
 #include "ops/report.hpp"
 
 namespace crossdock::ops {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "crossdock/exchange.hpp"
-#include "ops/counters.hpp"
+#include "ops/machine/counters.hpp"
 #include "ops/progress.hpp"
 #include "ops/workload/workload.hpp"
 

@@ -1,28 +1,17 @@
 #include "ops/workload/devices.hpp"
 
 #include <fmt/core.h>
-#include <sys/utsname.h>
 
 #include <algorithm>
 #include <chrono>
 #include <set>
 
-#include "base/files.hpp"
+#include "base/resources.hpp"
 #include "ops/launch/gather.hpp"
 #include "ops/launch/local_ranks.hpp"
 #include "ops/text.hpp"
 
 namespace crossdock::ops {
-namespace {
-
-/// Containers of one machine have names of their own, but one kernel.
-std::string machineId() {
-  std::string id = base::firstLine("/proc/sys/kernel/random/boot_id");
-  if (utsname system{}; id.empty() && uname(&system) == 0) id = system.nodename;
-  return id;
-}
-
-}  // namespace
 
 std::optional<std::string> whyNoGpu() {
   // A driver without persistence mode takes seconds for each GPU.
@@ -50,7 +39,7 @@ std::string GpuUse::describe() const {
 GpuUse takeDevice(const Group& group, const Workload& workload, ExchangeOptions& options) {
   if (!workload.onGpus) return {};
   // Not LOCAL_RANK, which is 0 on every rank where a launcher shows each one GPU.
-  const std::vector<std::string> machines = allGatherStrings(group, machineId());
+  const std::vector<std::string> machines = allGatherStrings(group, base::machineId());
   const auto index = std::count(machines.begin(), machines.begin() + group.rank, machines[group.rank]);
   options.device = Device::cuda(static_cast<int>(index % std::max(cuda::deviceCount(), 1)));
   options.maxSms = workload.maxSms;

@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <limits>
 
+#include "base/resources.hpp"
 #include "crossdock/error.hpp"
-#include "ops/memory.hpp"
 #include "ops/text.hpp"
 #include "ops/workload/devices.hpp"
 
@@ -172,13 +172,13 @@ Workload resolveWorkload(const WorkloadFlags& flags, Settings& settings) {
 
 void requireMemoryFor(const Workload& workload, int ranks, int localRanks) {
   const double needed = workload.bytesPerRank(ranks) * localRanks;
-  const auto available = availableMemory();
-  if (!available || needed <= static_cast<double>(*available)) return;
+  const auto available = static_cast<double>(base::availableMemory());
+  if (needed <= available) return;
   rejectInput(
       fmt::format("{} of {} (hidden {}, top-{}) would need about {} on this machine, which has {} available; "
                   "lower --tokens, --hidden or the number of ranks",
                   counted(localRanks, "rank"), counted(workload.tokens, "token"), workload.hidden, workload.topk,
-                  formatBytes(needed), formatBytes(static_cast<double>(*available))));
+                  formatBytes(needed), formatBytes(available)));
 }
 
 }  // namespace crossdock::ops

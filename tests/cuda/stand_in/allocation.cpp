@@ -97,23 +97,6 @@ DRIVER_FUNCTION(cuMemFreeHost, 2000, void* pointer) {
   eraseRegion(addressOf(pointer));
 }
 
-DRIVER_FUNCTION(cuMemHostRegister, 6050, void* pointer, std::size_t bytes, unsigned flags) {
-  currentGpu();
-  require(flags < 4 && bytes > 0 && pointer != nullptr && !isDeviceAddress(addressOf(pointer)),
-          "unknown flags, or not host memory");
-  mayWaitForDevices();
-  require(!anyRegionIn(addressOf(pointer), bytes), "part of the range is pinned already",
-          CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
-  putRegion(addressOf(pointer), {Region::kRegistered, bytes, static_cast<std::byte*>(pointer), kEveryGpu});
-}
-
-DRIVER_FUNCTION(cuMemHostUnregister, 4000, void* pointer) {
-  waitForDevice();
-  require(regionStartingAt(addressOf(pointer), Region::kRegistered) != nullptr, "not from cuMemHostRegister",
-          CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
-  eraseRegion(addressOf(pointer));
-}
-
 DRIVER_FUNCTION(cuMemHostGetDevicePointer, 3020, CUdeviceptr* address, void* pointer, unsigned flags) {
   currentGpu();
   const Region* region = regionAt(addressOf(pointer));

@@ -39,8 +39,6 @@ int attributeOf(CUdevice_attribute attribute) {
       return machine.capability % 10;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
-    case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
-    case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
     case CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
@@ -55,10 +53,6 @@ int attributeOf(CUdevice_attribute attribute) {
       return machine.dmabuf ? 1 : 0;
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING:
       return machine.writesOrdering;
-    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS:
-      return machine.flushOptions;
-    case CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES:
-      return (machine.flushOptions & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_MEMOPS) != 0 ? 1 : 0;
     default:
       refuse(CUDA_ERROR_INVALID_VALUE, "attribute " + std::to_string(attribute) + " is not modelled");
   }
@@ -135,17 +129,6 @@ DRIVER_FUNCTION(cuCtxGetStreamPriorityRange, 5050, int* least, int* greatest) {
   currentGpu();
   if (least != nullptr) *least = 0;
   if (greatest != nullptr) *greatest = -5;
-}
-
-DRIVER_FUNCTION(cuFlushGPUDirectRDMAWrites, 11030, CUflushGPUDirectRDMAWritesTarget target,
-                CUflushGPUDirectRDMAWritesScope scope) {
-  currentGpu();
-  require(target == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX &&
-              (scope == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER ||
-               scope == CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES),
-          "no such target or scope");
-  require((settings().flushOptions & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0, "the host cannot flush",
-          CUDA_ERROR_NOT_SUPPORTED);
 }
 
 }  // namespace stand_in

@@ -14,7 +14,7 @@ namespace stand_in {
 inline constexpr std::uint8_t kGarbage = 0xCB;
 
 struct Region {
-  enum Kind : std::uint8_t { kPooled, kMapped, kPinned, kRegistered };
+  enum Kind : std::uint8_t { kPooled, kMapped, kPinned };
 
   Kind kind;
   std::size_t bytes;
@@ -22,7 +22,7 @@ struct Region {
   std::uint64_t gpus;  ///< A bit for each device that has access.
   std::shared_ptr<void> backing{};
 
-  [[nodiscard]] bool isHost() const { return kind >= kPinned; }
+  [[nodiscard]] bool isHost() const { return kind == kPinned; }
 };
 
 /// By address.

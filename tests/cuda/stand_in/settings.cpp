@@ -56,7 +56,6 @@ const Settings& settings() {
                    .gpuDirect = number("GPUDIRECT", 1) != 0,
                    .dmabuf = number("DMABUF", 1) != 0,
                    .writesOrdering = number("WRITES_ORDERING", CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER),
-                   .flushOptions = number("FLUSH_OPTIONS", CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST),
                    .allocationWaits = number("ALLOCATION_WAITS", 0) != 0,
                    .delayMicroseconds = number("DELAY_US", 0),
                    .seed = static_cast<std::uint64_t>(number("SEED", 1))};

@@ -21,7 +21,6 @@ struct Settings {
   bool gpuDirect;
   bool dmabuf;
   int writesOrdering;
-  int flushOptions;
   bool allocationWaits;
   int delayMicroseconds;
   std::uint64_t seed;

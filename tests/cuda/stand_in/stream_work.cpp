@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "cuda/stand_in/memory.hpp"
-#include "cuda/stand_in/settings.hpp"
 #include "cuda/stand_in/streams.hpp"
 
 namespace stand_in {
@@ -62,19 +61,12 @@ Span wordAt(const Stream& stream, std::uint64_t address) {
   return {stream.gpu, address, sizeof(std::uint32_t)};
 }
 
-void checkCanFlush() {
-  require((settings().flushOptions & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_MEMOPS) != 0, "streams cannot flush",
-          CUDA_ERROR_NOT_SUPPORTED);
-}
-
 void writeValue(Stream& stream, std::uint64_t address, std::uint32_t value, unsigned flags) {
   require(flags <= CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER, "unknown flags");
   submitLocked(stream, [span = wordAt(stream, address), value] { span.word().store(value); });
 }
 
-void waitValue(Stream& stream, std::uint64_t address, std::uint32_t value, unsigned flags) {
-  const unsigned comparison = flags & ~CU_STREAM_WAIT_VALUE_FLUSH;
-  if (comparison != flags) checkCanFlush();
+void waitValue(Stream& stream, std::uint64_t address, std::uint32_t value, unsigned comparison) {
   require(comparison <= CU_STREAM_WAIT_VALUE_AND, "the comparison is unknown, or optional", CUDA_ERROR_NOT_SUPPORTED);
   submit(stream, {.ready = [span = wordAt(stream, address), value, comparison] {
            const std::uint32_t seen = span.word().load();
@@ -133,10 +125,9 @@ DRIVER_FUNCTION(cuStreamBatchMemOp, 11070, CUstream handle, unsigned count, CUst
       waitValue(stream, next->waitValue.address, next->waitValue.value, next->waitValue.flags);
     } else if (next->operation == CU_STREAM_MEM_OP_WRITE_VALUE_32) {
       writeValue(stream, next->writeValue.address, next->writeValue.value, next->writeValue.flags);
-    } else if (next->operation == CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES) {
-      checkCanFlush();
     } else {
-      require(next->operation == CU_STREAM_MEM_OP_BARRIER, "64-bit operations are optional", CUDA_ERROR_NOT_SUPPORTED);
+      require(next->operation == CU_STREAM_MEM_OP_BARRIER, "flushes and 64-bit operations are optional",
+              CUDA_ERROR_NOT_SUPPORTED);
     }
   }
 }

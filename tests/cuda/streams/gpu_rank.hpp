@@ -10,6 +10,7 @@
 
 #include "cuda/kernels/graph.hpp"
 #include "cuda/stand_in/hooks.hpp"
+#include "support/errors.hpp"
 #include "support/ranks.hpp"
 #include "support/round_trip.hpp"
 #include "support/values.hpp"
@@ -127,17 +128,6 @@ class Trip {
 
 [[nodiscard]] inline Shape smallShape(const Cluster& cluster) {
   return {.tokens = std::vector(cluster.size(), 9), .hidden = 72, .experts = 2 * cluster.size(), .topk = 3};
-}
-
-/// The Error that `action` throws.
-inline Error errorOf(const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    return error;
-  }
-  ADD_FAILURE() << "nothing was thrown";
-  return {ErrorCode::kSystem, ""};
 }
 
 [[nodiscard]] inline bool says(const Error& error, std::string_view words) {

@@ -8,9 +8,9 @@
 #include <array>
 
 #include "fuzz/target.hpp"
-#include "ops/counters.hpp"
 #include "ops/doctor/search.hpp"
 #include "ops/environment/discovery.hpp"
+#include "ops/machine/counters.hpp"
 #include "ops/machine/nccl_conf.hpp"
 
 namespace crossdock::fuzz {

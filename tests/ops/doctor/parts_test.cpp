@@ -127,8 +127,9 @@ TEST(Variables, VersionsCompareByNumber) {
 TEST(MachineFiles, BondsGidsAndGpusAreRead) {
   const Site site("roce");
   const Machine machine = readMachine(site.root());
-  const Interface* bond = machine.findInterface("bond1");
-  ASSERT_NE(bond, nullptr);
+  const auto bond = std::find_if(machine.interfaces.begin(), machine.interfaces.end(),
+                                 [](const Interface& each) { return each.name == "bond1"; });
+  ASSERT_NE(bond, machine.interfaces.end());
   EXPECT_EQ(bond->megabits, 400'000U);
   EXPECT_EQ(bond->busAddress, "0000:11:00.0");
   EXPECT_EQ(machine.portsOf(LinkLayer::kRoce).at(1).bestGid.value_or(RoceGid{}).address, "::ffff:10.0.0.1");

@@ -5,7 +5,7 @@
 
 #include "ops/document/atomic_file.hpp"
 #include "ops/document/document.hpp"
-#include "ops/input/shell_words.hpp"
+#include "ops/document/shell_words.hpp"
 #include "support.hpp"
 
 namespace crossdock::ops {

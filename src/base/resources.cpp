@@ -1,4 +1,4 @@
-#include "node/machine.hpp"
+#include "base/resources.hpp"
 
 #include <linux/mempolicy.h>
 #include <sched.h>
@@ -14,7 +14,7 @@
 #include "base/descriptor.hpp"
 #include "base/mapping.hpp"
 
-namespace crossdock::node {
+namespace crossdock::base {
 namespace {
 
 namespace fs = std::filesystem;
@@ -91,7 +91,7 @@ std::optional<double> cpuQuota(const fs::path& root) {
 
 std::size_t availableMemory(const fs::path& root) {
   const auto kibibytes = numberAfter(root / "proc/meminfo", "MemAvailable:");
-  std::uint64_t room = kibibytes ? *kibibytes << 10 : sysconf(_SC_AVPHYS_PAGES) * base::pageBytes();
+  std::uint64_t room = kibibytes ? *kibibytes << 10 : sysconf(_SC_AVPHYS_PAGES) * pageBytes();
   for (const fs::path& folder : cgroupFolders(root, "memory")) {
     const bool unified = numberIn(folder / "memory.current").has_value();
     const auto limit = numberIn(folder / (unified ? "memory.max" : "memory.limit_in_bytes"));
@@ -103,6 +103,11 @@ std::size_t availableMemory(const fs::path& root) {
     room = std::min(room, *limit - std::min(*limit, used));
   }
   return room;
+}
+
+std::optional<std::int64_t> privateMemory() {
+  const auto kibibytes = numberAfter("/proc/self/status", "RssAnon:");
+  return kibibytes ? std::optional<std::int64_t>(*kibibytes << 10) : std::nullopt;
 }
 
 int currentNumaNode() {
@@ -121,8 +126,8 @@ void preferNumaNode(std::span<std::byte> memory, int node) {
 
 std::uint64_t randomWord() {
   std::uint64_t word = 0;
-  if (getrandom(&word, sizeof word, 0) != sizeof word) base::throwSystemError("getrandom");
+  if (getrandom(&word, sizeof word, 0) != sizeof word) throwSystemError("getrandom");
   return word;
 }
 
-}  // namespace crossdock::node
+}  // namespace crossdock::base

@@ -1,11 +1,11 @@
-#include "node/machine.hpp"
+#include "base/resources.hpp"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
 
 #include <fstream>
 
-namespace crossdock::node {
+namespace crossdock::base {
 namespace {
 
 class FakeMachine : public testing::Test {
@@ -55,4 +55,4 @@ TEST_F(FakeMachine, ReadsVersionOneCgroups) {
 }
 
 }  // namespace
-}  // namespace crossdock::node
+}  // namespace crossdock::base

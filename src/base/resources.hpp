@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace crossdock::node {
+namespace crossdock::base {
 
 /// Equal for processes under one running kernel, whatever their containers.
 [[nodiscard]] std::string machineId();
@@ -21,6 +21,8 @@ namespace crossdock::node {
 [[nodiscard]] std::optional<double> cpuQuota(const std::filesystem::path& root = "/");
 /// The bytes that the machine and the process's cgroups can still give, counting caches that they would drop.
 [[nodiscard]] std::size_t availableMemory(const std::filesystem::path& root = "/");
+/// This process's resident bytes that belong to no file and are shared with no heap.
+[[nodiscard]] std::optional<std::int64_t> privateMemory();
 
 /// -1 if unknown.
 [[nodiscard]] int currentNumaNode();
@@ -29,4 +31,4 @@ void preferNumaNode(std::span<std::byte> memory, int node);
 
 [[nodiscard]] std::uint64_t randomWord();
 
-}  // namespace crossdock::node
+}  // namespace crossdock::base

@@ -1,18 +1,13 @@
-#include "net/machine.hpp"
+#include "net/sysfs.hpp"
 
 #include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <cstring>
 #include <fstream>
-#include <memory>
 #include <string_view>
 
-#include "base/descriptor.hpp"
 #include "base/files.hpp"
 
 namespace crossdock::net {
@@ -27,16 +22,6 @@ constexpr std::array<std::string_view, 16> kContainerPrefixes{
     "docker", "br-",    "virbr", "veth",  "cni",  "podman", "lxc",     "lxd",
     "cali",   "cilium", "kube-", "weave", "tunl", "vxlan.", "flannel", "nodelocaldns"};
 
-std::optional<in6_addr> asIpv6(const sockaddr* address) {
-  if (address == nullptr) return std::nullopt;
-  in6_addr result{};
-  if (address->sa_family == AF_INET6) return reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr;
-  if (address->sa_family != AF_INET) return std::nullopt;
-  result.s6_addr[10] = result.s6_addr[11] = 0xff;
-  std::memcpy(&result.s6_addr[12], &reinterpret_cast<const sockaddr_in*>(address)->sin_addr, sizeof(in_addr));
-  return result;
-}
-
 /// The last PCI function on the way to a device. A virtio device, for one, sits a level below its function.
 std::string busAddressOf(const fs::path& link) {
   std::error_code failure;
@@ -50,32 +35,7 @@ std::string busAddressOf(const fs::path& link) {
 
 }  // namespace
 
-std::vector<IpAddress> listIpAddresses() {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) base::throwSystemError("listing the network interfaces");
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
-  std::vector<IpAddress> addresses;
-  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    const auto address = asIpv6(entry->ifa_addr);
-    if (!address) continue;
-    in6_addr subnet = asIpv6(entry->ifa_netmask).value_or(*address);
-    for (std::size_t i = 0; i < sizeof subnet; ++i) subnet.s6_addr[i] &= address->s6_addr[i];
-    addresses.push_back({*address, entry->ifa_name, toText(subnet), (entry->ifa_flags & IFF_RUNNING) != 0,
-                         (entry->ifa_flags & IFF_LOOPBACK) != 0});
-  }
-  return addresses;
-}
-
-std::optional<IpAddress> findIpAddress(const std::vector<IpAddress>& addresses, const sockaddr* wanted) {
-  const auto address = asIpv6(wanted);
-  if (!address) return std::nullopt;
-  for (const IpAddress& candidate : addresses) {
-    if (IN6_ARE_ADDR_EQUAL(&candidate.address, &*address)) return candidate;
-  }
-  return std::nullopt;
-}
-
-Nic Machine::describeInterface(const IpAddress& ip) const {
+Nic Sysfs::describeInterface(const IpAddress& ip) const {
   Nic nic{.name = ip.interface, .interface = ip.interface, .defaultRoute = hasDefaultRoute(ip.interface)};
   // A virtual interface's speed is made up, so only real ports count. That also adds up a bond.
   const std::vector<std::string> ports = portsBeneath(ip.interface);
@@ -93,16 +53,16 @@ Nic Machine::describeInterface(const IpAddress& ip) const {
   return nic;
 }
 
-std::string Machine::busAddressOfInterface(const std::string& interface) const {
+std::string Sysfs::busAddressOfInterface(const std::string& interface) const {
   const std::vector<std::string> ports = portsBeneath(interface);
   return ports.empty() ? "" : busAddressOf(root_ / "sys/class/net" / ports.front() / "device");
 }
 
-std::string Machine::busAddressOfRdmaDevice(const std::string& device) const {
+std::string Sysfs::busAddressOfRdmaDevice(const std::string& device) const {
   return busAddressOf(root_ / "sys/class/infiniband" / device / "device");
 }
 
-std::vector<Gid> Machine::roceGids(const std::string& device, const std::string& interface) const {
+std::vector<Gid> Sysfs::roceGids(const std::string& device, const std::string& interface) const {
   std::vector<Gid> table;
   const fs::path ports = root_ / "sys/class/infiniband" / device / "ports";
   for (const std::string& port : namesIn(ports)) {
@@ -119,7 +79,7 @@ std::vector<Gid> Machine::roceGids(const std::string& device, const std::string&
   return table;
 }
 
-std::vector<std::string> Machine::portsBeneath(const std::string& interface) const {
+std::vector<std::string> Sysfs::portsBeneath(const std::string& interface) const {
   constexpr std::string_view kLower = "lower_";
   const std::vector<std::string> entries = namesIn(root_ / "sys/class/net" / interface);
   if (std::binary_search(entries.begin(), entries.end(), "device")) return {interface};
@@ -132,7 +92,7 @@ std::vector<std::string> Machine::portsBeneath(const std::string& interface) con
   return ports;
 }
 
-bool Machine::hasDefaultRoute(const std::string& interface) const {
+bool Sysfs::hasDefaultRoute(const std::string& interface) const {
   std::ifstream routes(root_ / "proc/thread-self/net/route");
   for (std::string line; std::getline(routes, line);) {
     if (line.starts_with(interface + "\t00000000\t")) return true;

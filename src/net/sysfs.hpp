@@ -1,35 +1,19 @@
 #pragma once
 
-#include <netinet/in.h>
-#include <sys/socket.h>
-
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "net/gid.hpp"
+#include "net/ip_address.hpp"
 #include "net/nic_choice.hpp"
 
 namespace crossdock::net {
 
-/// An IP address of this machine.
-struct IpAddress {
-  in6_addr address{};  ///< IPv4 addresses are mapped into IPv6.
-  std::string interface;
-  std::string subnet;
-  bool up = false;
-  bool loopback = false;
-};
-
-/// The entry for a socket address, if this machine has it.
-[[nodiscard]] std::optional<IpAddress> findIpAddress(const std::vector<IpAddress>& addresses, const sockaddr* wanted);
-[[nodiscard]] std::vector<IpAddress> listIpAddresses();
-
 /// What the kernel tells of NICs. Containers may hide any of it, which reads as unknown.
-class Machine {
+class Sysfs {
  public:
-  explicit Machine(std::filesystem::path root = "/") : root_(std::move(root)) {}
+  explicit Sysfs(std::filesystem::path root = "/") : root_(std::move(root)) {}
 
   /// Describes the interface that has `ip`: everything but its place and subnet.
   [[nodiscard]] Nic describeInterface(const IpAddress& ip) const;

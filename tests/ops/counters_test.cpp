@@ -1,4 +1,4 @@
-#include "ops/counters.hpp"
+#include "ops/machine/counters.hpp"
 
 #include <gmock/gmock.h>
 #include <unistd.h>

@@ -1,13 +1,14 @@
-#include "ops/counters.hpp"
+#include "ops/machine/counters.hpp"
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <array>
 #include <charconv>
 #include <fstream>
 #include <sstream>
 #include <string_view>
+
+#include "base/files.hpp"
 
 namespace crossdock::ops {
 namespace {
@@ -34,20 +35,11 @@ bool present(const fs::path& path) {
   return fs::exists(path, ignored);
 }
 
-std::vector<fs::path> portsOf(const fs::path& device) {
-  std::vector<fs::path> ports;
-  std::error_code failure;
-  for (fs::directory_iterator port(device / "ports", failure), end; !failure && port != end; port.increment(failure)) {
-    ports.push_back(port->path());
-  }
-  std::sort(ports.begin(), ports.end());
-  return ports;
-}
-
 CounterReading readRdmaDevice(const std::string& name, const fs::path& device) {
   std::uint64_t total = 0;
   std::string summed;
-  for (const fs::path& port : portsOf(device)) {
+  for (const std::string& number : base::namesIn(device / "ports")) {
+    const fs::path port = device / "ports" / number;
     std::vector<fs::path> files;
     for (const char* family : kEfaFamilies) {
       if (present(port / family)) files.push_back(port / family);

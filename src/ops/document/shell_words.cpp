@@ -1,4 +1,4 @@
-#include "ops/input/shell_words.hpp"
+#include "ops/document/shell_words.hpp"
 
 #include <fmt/core.h>
 
