@@ -87,7 +87,8 @@ def _build_empty(checkpoint: Checkpoint, config: Any, dtype: Any, attention: str
     with torch.device("meta"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config, **chosen)
     if (generation := checkpoint.read_json("generation_config.json")) is not None:
-        model.generation_config = GenerationConfig.from_dict(generation)
+        # With this flag, Transformers 4 looks for state that only its own loader leaves.
+        model.generation_config = GenerationConfig.from_dict(generation | {"_from_model_config": False})
     return model
 
 

@@ -56,7 +56,9 @@ def test_checkpoints_of_transformers_load(run_ranks, device, tmp_path):
                 model = crossdock.hf.from_pretrained(tmp_path / family / form, device=world.device, placement=placement)
                 same_weights(model, whole)
                 same_logits(world, model, whole)
-            assert model.generation_config.max_new_tokens == 3 and not model.training
+            prompts = batch(world.rank, world.device)
+            assert model.generate(**prompts).tolist() == whole.generate(**prompts, max_new_tokens=3).tolist()
+            assert not model.training
             assert (model.lm_head.weight is model.model.embed_tokens.weight) == (family == "granitemoe")
         model = crossdock.hf.from_pretrained(tmp_path / family / form, dtype="bfloat16", attn_implementation="eager")
         same_weights(model, whole.bfloat16())
