@@ -67,8 +67,9 @@ class Trainer:
         self.refit()
 
         valid = policy.is_valid(rollout.replies)
+        mismatches = objective.mismatches(rollout.gen[valid].double(), rollout.prev[valid].double())
         return {
-            **_means({"reward": rollout.rewards, **objective.mismatches(rollout.gen[valid], rollout.prev[valid])}),
+            **_means({"reward": rollout.rewards, **mismatches}),
             **{name: sum(figures[name] for figures in updates) / len(updates) for name in updates[0]},
         }
 
