@@ -10,6 +10,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+from crossdock.ray_launch.result import UNAVAILABLE, LaunchError
+
 _LOOPBACK = "127.0.0.1"
 
 
@@ -46,14 +48,22 @@ def local_cluster(cpus: Sequence[int]) -> Iterator[Any]:
         stack.callback(cluster.shutdown)
         stack.callback(ray.shutdown)
         for index, number in enumerate(cpus):
-            cluster.add_node(
-                num_cpus=number,
-                resources={"TPU": 0},  # Detecting TPUs also asks a metadata service.
-                node_ip_address=_LOOPBACK,
-                node_name=f"node-{index}",
-                env_vars={"CROSSDOCK_NODE": str(index)},
-                include_dashboard=False,
-                include_log_monitor=False,
-                no_monitor=True,
-            )
+            _add_node(cluster, index, number)
         yield cluster
+
+
+def _add_node(cluster: Any, index: int, cpus: int) -> None:
+    try:
+        cluster.add_node(
+            num_cpus=cpus,
+            resources={"TPU": 0},  # Detecting TPUs also asks a metadata service.
+            node_ip_address=_LOOPBACK,
+            node_name=f"node-{index}",
+            env_vars={"CROSSDOCK_NODE": str(index)},
+            include_dashboard=False,
+            include_log_monitor=False,
+            no_monitor=True,
+        )
+    except Exception as error:
+        remedy = "Ray allows it 30 s, so try again if this machine is very busy"
+        raise LaunchError(UNAVAILABLE, f"node {index} of the local Ray did not start; {remedy}: {error}") from error
