@@ -1,6 +1,7 @@
 find_package(CLI11 2.1 REQUIRED)
 
 add_executable(crossdock_program
+  balance.cpp
   bench.cpp
   card.cpp
   compare.cpp

@@ -41,6 +41,7 @@ struct Command {
 
 [[nodiscard]] Command probeCommand();
 [[nodiscard]] Command benchCommand();
+[[nodiscard]] Command balanceCommand();
 [[nodiscard]] Command doctorCommand();
 [[nodiscard]] Command envCommand();
 [[nodiscard]] Command runCommand();

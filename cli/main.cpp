@@ -86,8 +86,8 @@ ops::ExitCode run(int argc, char** argv) {
   const ops::Publish publish = [json](const ops::Report& report) { print(json ? report.json : report.text); };
 
   const std::vector<Command> commands{
-      probeCommand(),   benchCommand(),  doctorCommand(), envCommand(),      runCommand(),
-      compareCommand(), layoutCommand(), cardCommand(),   manifestCommand(),
+      probeCommand(), benchCommand(),   balanceCommand(), doctorCommand(), envCommand(),
+      runCommand(),   compareCommand(), layoutCommand(),  cardCommand(),   manifestCommand(),
   };
   CLI::App app("Crossdock moves Mixture-of-Experts tokens to their experts and back.", "crossdock");
   app.set_version_flag("--version", "crossdock " CROSSDOCK_VERSION);

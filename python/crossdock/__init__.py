@@ -30,6 +30,7 @@ from crossdock.errors import (
 
 if TYPE_CHECKING:
     from crossdock import engine, kernels, nn
+    from crossdock.balancing import Balanced, balance, gather_loads, load_placement, save_placement
     from crossdock.determinism import enable_determinism
     from crossdock.engine import Group, Placement, Reduction, Statistics, Transport
     from crossdock.exchange import Exchange, Pending
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     __version__: str
 
 __all__ = [
+    "Balanced",
     "BrokenExchangeError",
     "CapacityError",
     "DeadlineError",
@@ -60,13 +62,18 @@ __all__ = [
     "Statistics",
     "Transport",
     "UnavailableError",
+    "balance",
     "enable_determinism",
     "engine",
+    "gather_loads",
     "kernels",
+    "load_placement",
     "nn",
+    "save_placement",
 ]
 
 _MODULE_OF = {
+    "Balanced": "balancing",
     "Dispatched": "route",
     "Exchange": "exchange",
     "Group": "engine",
@@ -76,7 +83,11 @@ _MODULE_OF = {
     "Route": "route",
     "Statistics": "engine",
     "Transport": "engine",
+    "balance": "balancing",
     "enable_determinism": "determinism",
+    "gather_loads": "balancing",
+    "load_placement": "balancing",
+    "save_placement": "balancing",
 }
 
 if not TYPE_CHECKING:

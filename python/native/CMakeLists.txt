@@ -13,7 +13,9 @@ set(ops ${PROJECT_SOURCE_DIR}/src/ops)
 target_sources(crossdock_python PRIVATE
   determinism.cpp ${ops}/determinism/rules.cpp ${ops}/input/environment.cpp ${ops}/text.cpp
   job.cpp ${ops}/input/settings.cpp ${ops}/launch/plan.cpp
-  transport_proof.cpp ${ops}/machine/counters.cpp ${ops}/probe/fabric.cpp)
+  transport_proof.cpp ${ops}/machine/counters.cpp ${ops}/probe/fabric.cpp
+  balance.cpp ${ops}/workload/labels.cpp ${ops}/workload/placement_file.cpp ${ops}/input/text_file.cpp
+  ${ops}/document/atomic_file.cpp ${ops}/document/json_reader.cpp ${ops}/document/node.cpp ${ops}/document/writers.cpp)
 target_include_directories(crossdock_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(crossdock_python PROPERTIES OUTPUT_NAME _native)
 target_compile_definitions(crossdock_python PRIVATE CROSSDOCK_VERSION="${PROJECT_VERSION}")

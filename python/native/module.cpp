@@ -18,6 +18,7 @@ NB_MODULE(_native, module) {
   bindDeterminism(module);
   bindJob(module);
   bindTransportProof(module);
+  bindBalance(module);
   module.attr("version") = CROSSDOCK_VERSION;
   module.def("cuda_architectures", cuda::architectures);
   module.def("cuda_unavailable_reason", cuda::unavailableReason);

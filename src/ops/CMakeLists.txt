@@ -16,7 +16,8 @@ add_library(crossdock_ops STATIC $<TARGET_OBJECTS:crossdock_ops_rows>
   input/csv.cpp input/environment.cpp input/settings.cpp input/spelling.cpp input/text_file.cpp
   launch/cores.cpp launch/local_ranks.cpp launch/outcome.cpp launch/plan.cpp launch/run_job.cpp launch/shared_board.cpp
   probe/fabric.cpp probe/page_report.cpp probe/probe.cpp probe/text_report.cpp
-  workload/devices.cpp workload/model.cpp workload/model_config.cpp workload/routing_file.cpp workload/workload.cpp)
+  workload/devices.cpp workload/labels.cpp workload/model.cpp workload/model_config.cpp workload/placement_file.cpp
+  workload/routing_file.cpp workload/row_sorter.cpp workload/workload.cpp)
 target_compile_options(crossdock_ops PRIVATE -O1)
 
 foreach(target crossdock_ops_rows crossdock_ops)
@@ -25,6 +26,6 @@ foreach(target crossdock_ops_rows crossdock_ops)
     PUBLIC crossdock crossdock_job
     PRIVATE fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${XXHASH_LIBRARY})
 endforeach()
-foreach(folder document page machine determinism variables environment compare doctor layout card manifest)
+foreach(folder document page machine determinism variables environment compare doctor layout card balance manifest)
   add_subdirectory(${folder})
 endforeach()

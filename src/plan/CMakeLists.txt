@@ -1,6 +1,8 @@
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 crossdock_layer(crossdock_plan
-  SOURCES inbound.cpp leg.cpp outbound.cpp placement.cpp route_tables.cpp topology.cpp
+  SOURCES
+    balance.cpp balance_bound.cpp balance_search.cpp balance_trades.cpp
+    inbound.cpp leg.cpp outbound.cpp placement.cpp route_tables.cpp topology.cpp
   USES crossdock_base)
 target_include_directories(crossdock_plan SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -87,4 +87,25 @@ Placement Placement::among(std::span<const int> survivors) const {
   return {std::move(rankOfExpert), size};
 }
 
+std::vector<std::int64_t> Placement::loadsOfRanks(std::span<const std::int64_t> expertLoads) const {
+  if (std::ssize(expertLoads) != experts()) {
+    throw Error(ErrorCode::kInvalidArgument,
+                fmt::format("expertLoads has {} elements; give one for each of the placement's {} experts",
+                            expertLoads.size(), experts()));
+  }
+  std::vector<std::int64_t> loads(ranks());
+  std::int64_t total = 0;
+  for (int expert = 0; expert < experts(); ++expert) {
+    const std::int64_t load = expertLoads[expert];
+    if (load < 0 || load > kMaxTotalLoad - total) {
+      throw Error(
+          ErrorCode::kInvalidArgument,
+          fmt::format("expertLoads has {} for expert {}; give counts from 0 up that total at most 2^53", load, expert));
+    }
+    total += load;
+    loads[rankOf(expert)] += load;
+  }
+  return loads;
+}
+
 }  // namespace crossdock

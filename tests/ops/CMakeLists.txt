@@ -15,6 +15,7 @@ add_dependencies(crossdock_ops_harness crossdock_program)
 crossdock_test(ops_tests LABEL ops
   SOURCES counters_test.cpp files_test.cpp launch_test.cpp probe_test.cpp program_test.cpp workload_test.cpp
   USES crossdock_ops_harness)
+add_subdirectory(balance)
 add_subdirectory(environment)
 add_subdirectory(layout)
 add_subdirectory(doctor)

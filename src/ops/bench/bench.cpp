@@ -91,7 +91,7 @@ Page pageOf(const std::vector<Workload>& sweep, const std::vector<Measurement>& 
 
 ExitCode runBench(const BenchFlags& flags, const Publish& publish) {
   const auto prepare = [&](const JobPlan& plan, Settings& settings) -> RankWork {
-    const Workload workload = resolveWorkload(flags.workload, settings);
+    const Workload workload = resolveWorkload(flags.workload, plan.ranks, settings);
     BenchMethod method = resolveMethod(flags, settings);
     const auto sweep = flags.sweep && !workload.tokensGiven ? sweepOf(workload, plan, settings) : std::vector{workload};
     if (sweep.size() > 1) method.seconds /= 2;

@@ -164,6 +164,7 @@ Measurement measure(const Group& group, const JobPlan& plan, const Workload& wor
                     ExchangeOptions options) {
   Stages stages(group, workload);
   stages.begin("setting up");
+  options.placement = workload.placementOn(group.size);
   GpuUse gpus = takeDevice(group, workload, options);
   const BenchData data(workload, group, options.device);
   // Freed memory that is still resident would hide the exchange's allocations.

@@ -52,6 +52,7 @@ void objectTogether(const Group& group, const std::string& mine, std::vector<Obj
 
 ExchangeOptions quietOptions(const Group& group, const JobPlan& plan, const Workload& workload) {
   ExchangeOptions options = plan.exchangeOptions(group.rank, workload.experts);
+  options.placement = workload.placementOn(group.size);
   options.log = [](const std::string&) {};  // The report names the provider.
   return options;
 }
@@ -124,7 +125,7 @@ std::string ProbeResult::digest() const { return fmt::format("{:016x}", tally.di
 
 ExitCode runProbe(const ProbeFlags& flags, const Publish& publish, const ProbeSeams& seams) {
   const auto prepare = [&](const JobPlan& plan, Settings& settings) -> RankWork {
-    const Workload workload = resolveWorkload(flags.workload, settings);
+    const Workload workload = resolveWorkload(flags.workload, plan.ranks, settings);
     if (const Flag& provider = flags.requireProvider) {
       if (folded(*provider).empty()) {
         rejectInput(fmt::format("--require-provider is {}; name one, such as efa, verbs or tcp", inQuotes(*provider)));

@@ -109,7 +109,7 @@ Findings runRound(const Group& group, Exchange& exchange, const Workload& worklo
                   Progress& progress) {
   const auto begin = [&](std::string_view stage) { progress.begin(fmt::format("round {}: {}", round, stage)); };
   begin("dispatching");
-  const Placement placement = Placement::blocks(workload.experts, group.size);
+  const Placement placement = workload.placementOn(group.size);
   const Device device = exchange.device();
   const TokenSource source(workload, group.size);
   const TokenRows rows = source.rows(round, group.rank);

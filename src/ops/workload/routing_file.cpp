@@ -5,10 +5,14 @@
 
 #include <algorithm>
 #include <string_view>
+#include <utility>
 
 #include "ops/input/csv.hpp"
+#include "ops/input/text_file.hpp"
 #include "ops/text.hpp"
+#include "ops/workload/labels.hpp"
 #include "ops/workload/model.hpp"
+#include "ops/workload/row_sorter.hpp"
 
 namespace crossdock::ops {
 namespace {
@@ -44,7 +48,16 @@ int readExpert(const CsvReader& csv, std::size_t column, int least, RoutingFile&
   return expert;
 }
 
-RoutingFile readTrace(CsvReader& csv) {
+/// Null if the current row is not chosen.
+RoutingFile* fileOfRow(RowSorter& sorter, std::vector<RoutingFile>& files) {
+  const auto part = sorter.partOfRow();
+  if (!part) return nullptr;
+  if (*part == files.size()) files.emplace_back().layer = sorter.layerOfPart(*part);
+  ++files[*part].rows;
+  return &files[*part];
+}
+
+std::vector<RoutingFile> readTrace(CsvReader& csv, RowSorter& sorter) {
   const std::vector<std::size_t> experts = numberedColumns(csv, "expert");
   const std::vector<std::size_t> weights = numberedColumns(csv, "weight");
   if (!weights.empty() && weights.size() != experts.size()) {
@@ -52,36 +65,58 @@ RoutingFile readTrace(CsvReader& csv) {
                            counted(std::ssize(experts), "expert column"),
                            counted(std::ssize(weights), "weight column")));
   }
-  RoutingFile file;
-  file.topk = static_cast<int>(experts.size());
-  for (; csv.next(); ++file.rows) {
+  std::vector<RoutingFile> files;
+  while (csv.next()) {
+    RoutingFile* file = fileOfRow(sorter, files);
+    if (file == nullptr) continue;
+    file->topk = static_cast<int>(experts.size());
     for (std::size_t slot = 0; slot < experts.size(); ++slot) {
-      file.ids.push_back(readExpert(csv, experts[slot], -1, file));
+      file->ids.push_back(readExpert(csv, experts[slot], -1, *file));
       if (weights.empty()) continue;
-      file.weights.push_back(file.ids.back() < 0 ? 0 : static_cast<float>(csv.real(weights[slot], 0, kMaxWeight)));
+      file->weights.push_back(file->ids.back() < 0 ? 0 : static_cast<float>(csv.real(weights[slot], 0, kMaxWeight)));
     }
   }
-  return file;
+  return files;
 }
 
-RoutingFile readLoads(CsvReader& csv) {
+std::vector<RoutingFile> readLoads(CsvReader& csv, RowSorter& sorter) {
   const std::size_t experts = csv.find("expert").value();
   const std::size_t counts = csv.find("count").value();
-  RoutingFile file;
-  std::vector<bool> named(kMaxExperts);
-  for (; csv.next(); ++file.rows) {
+  std::vector<RoutingFile> files;
+  std::vector<std::vector<bool>> namedIn;
+  while (csv.next()) {
     // A spreadsheet's total would pass for one very busy expert.
     if (const std::string label = folded(csv.cell(0));
         label.ends_with("total") || label == "totals" || label == "sum") {
       csv.reject("this row looks like a total of the others; remove it");
     }
-    const int expert = readExpert(csv, experts, 0, file);
-    file.loads.resize(file.highestExpert + 1);
-    file.loads[expert] += static_cast<double>(csv.integer(counts, 0, kMaxCount));
-    if (named[expert]) file.repeatsExperts = true;
+    RoutingFile* file = fileOfRow(sorter, files);
+    if (file == nullptr) continue;
+    const int expert = readExpert(csv, experts, 0, *file);
+    if (std::ssize(files) * (expert + 1) > kMaxExpertsOfLayers) {
+      csv.reject(fmt::format("the layers have more than {} experts in all; split the file, or give --layer",
+                             kMaxExpertsOfLayers));
+    }
+    file->loads.resize(file->highestExpert + 1);
+    file->loads[expert] += static_cast<double>(csv.integer(counts, 0, kMaxCount));
+    namedIn.resize(files.size());
+    std::vector<bool>& named = namedIn[file - files.data()];
+    named.resize(file->loads.size());
+    if (named[expert]) file->repeatsExperts = true;
     named[expert] = true;
   }
-  return file;
+  return files;
+}
+
+std::vector<RoutingFile> readParts(const std::string& path, std::string text, const RowChoice& choice, bool byLayer) {
+  const auto isTrace = [](const CsvReader& csv) { return countNumbered(csv, "expert") > 0; };
+  const auto isHeader = [&](const CsvReader& csv) { return isTrace(csv) || (csv.find("expert") && csv.find("count")); };
+  CsvReader csv(path, std::move(text), isHeader,
+                "the columns expert_0, expert_1, ... (a trace) or expert and count (loads)");
+  RowSorter sorter(csv, choice, byLayer);
+  std::vector<RoutingFile> files = isTrace(csv) ? readTrace(csv, sorter) : readLoads(csv, sorter);
+  if (files.empty()) sorter.rejectEmpty(path);
+  return files;
 }
 
 template <typename T>
@@ -97,13 +132,12 @@ std::string RoutingFile::describe() const {
                    : fmt::format("loads of {}, checksum {:08x}", counted(std::ssize(loads), "expert"), sum);
 }
 
-RoutingFile readRoutingFile(const std::string& path) {
-  const auto isTrace = [](const CsvReader& csv) { return countNumbered(csv, "expert") > 0; };
-  const auto isHeader = [&](const CsvReader& csv) { return isTrace(csv) || (csv.find("expert") && csv.find("count")); };
-  CsvReader csv(path, isHeader, "the columns expert_0, expert_1, ... (a trace) or expert and count (loads)");
-  RoutingFile file = isTrace(csv) ? readTrace(csv) : readLoads(csv);
-  if (file.rows == 0) rejectInput(fmt::format("{} has a header but no rows", path));
-  return file;
+RoutingFile readRoutingFile(const std::string& path, const RowChoice& choice) {
+  return std::move(readParts(path, readTextFile(path, CsvReader::kMaxBytes), choice, /*byLayer=*/false).front());
+}
+
+std::vector<RoutingFile> parseRoutingLayers(const std::string& path, std::string text, const RowChoice& choice) {
+  return readParts(path, std::move(text), choice, /*byLayer=*/true);
 }
 
 }  // namespace crossdock::ops

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@ struct RoutingFile {
   std::vector<float> weights;     ///< Like `ids`, or empty if the trace has none.
   std::vector<double> loads;      ///< Per expert: the sum of all rows that name it.
 
+  std::optional<std::string> layer;  ///< Set if its rows were picked by their layer.
   std::int64_t rows = 0;
   bool repeatsExperts = false;  ///< Loads: some expert has several rows.
   int highestExpert = -1;
@@ -23,7 +25,16 @@ struct RoutingFile {
   [[nodiscard]] std::string describe() const;
 };
 
-/// Throws kInvalidArgument.
-[[nodiscard]] RoutingFile readRoutingFile(const std::string& path);
+/// Picks rows by the columns of these names. A file without layers has all its rows in every layer.
+struct RowChoice {
+  std::optional<std::string> layer{};
+  std::optional<std::string> domain{};
+};
+
+/// The chosen rows, of all layers together. Throws kInvalidArgument.
+[[nodiscard]] RoutingFile readRoutingFile(const std::string& path, const RowChoice& choice = {});
+/// Likewise each layer by itself, in the file's order, from the `text` that readTextFile() has made of it.
+[[nodiscard]] std::vector<RoutingFile> parseRoutingLayers(const std::string& path, std::string text,
+                                                          const RowChoice& choice);
 
 }  // namespace crossdock::ops

@@ -10,6 +10,7 @@
 #include "crossdock/error.hpp"
 #include "ops/text.hpp"
 #include "ops/workload/devices.hpp"
+#include "ops/workload/placement_file.hpp"
 
 namespace crossdock::ops {
 namespace {
@@ -38,7 +39,7 @@ void resolveDevice(const Flag& flag, Workload& workload, Settings& settings) {
     settings.notes.emplace_back("EP_NUM_QPS has no effect: Crossdock has no such limit to set");
 }
 
-Routing resolveRouting(const Given& given, Settings& settings) {
+Routing resolveRouting(const Given& given, const RowChoice& rows, Settings& settings) {
   Routing routing;
   const std::string word = folded(given.text);
   if (word.size() == trimmed(given.text).size() && (word == "uniform" || word == "skewed")) {
@@ -49,13 +50,43 @@ Routing resolveRouting(const Given& given, Settings& settings) {
   if (std::error_code failure; !std::filesystem::exists(given.text, failure) && !failure) {
     rejectInput(fmt::format("--routing {} is not a file; give uniform, skewed or a CSV file", inQuotes(given.text)));
   }
-  routing.file = std::make_shared<RoutingFile>(readRoutingFile(given.text));
+  routing.file = std::make_shared<RoutingFile>(readRoutingFile(given.text, rows));
   settings.values.push_back({"routing", routing.file->describe(), given.text});
   if (routing.file->repeatsExperts) {
     settings.notes.push_back(fmt::format(
-        "the file's {} rows are added up per expert, which evens out the skew of single layers", routing.file->rows));
+        "the file's {} rows are added up per expert, which evens out the skew of single {}", routing.file->rows,
+        routing.file->layer ? "domains; --domain picks one" : "layers; --layer picks one"));
   }
   return routing;
+}
+
+/// Reads the routing and the placement, from which --layer picks alike.
+void resolveFiles(const WorkloadFlags& flags, int ranks, Workload& workload, Settings& settings) {
+  workload.routing = resolveRouting(flagOrDefault("--routing", flags.routing, "uniform"), flags.rows, settings);
+  const RoutingFile* file = workload.routing.file.get();
+  bool hasLayers = file != nullptr && file->layer;
+  if (flags.placement) {
+    const auto [layer, placement] = readPlacementFile(*flags.placement, flags.rows.layer);
+    if (placement.ranks() != ranks) {
+      rejectInput(
+          fmt::format("{0} is for {1}, but the job has {2}; start that many, or make it again with "
+                      "`crossdock balance --ranks {2}`",
+                      *flags.placement, counted(placement.ranks(), "rank"), ranks));
+    }
+    hasLayers = hasLayers || layer;
+    workload.placement = placement;
+    const std::string summary = fmt::format("{} on {}, checksum {:08x}", counted(placement.experts(), "expert"),
+                                            counted(ranks, "rank"), static_cast<std::uint32_t>(placement.digest()));
+    settings.values.push_back({"placement", summary, *flags.placement});
+  }
+  if (flags.rows.layer && !hasLayers) {
+    rejectInput("--layer picks from a --routing or --placement file that has layers; give one, or leave it out");
+  }
+  if (flags.rows.domain && file == nullptr)
+    rejectInput("--domain picks from a --routing file; give one, or leave it out");
+  // What they picked is compared instead.
+  if (flags.rows.layer) settings.values.push_back({"layer", *flags.rows.layer, "--layer", false});
+  if (flags.rows.domain) settings.values.push_back({"domain", *flags.rows.domain, "--domain", false});
 }
 
 /// `experts` and `topk` are the settings' values with their origins.
@@ -80,22 +111,31 @@ void requireFileFits(const Workload& workload, const std::string& path, const Gi
 
 void resolveShape(const WorkloadFlags& flags, const Model& model, Workload& workload, Settings& settings) {
   const RoutingFile* file = workload.routing.file.get();
-  const auto pick = [&](const char* name, const Flag& flag, int ofModel, const char* variable, int ofFile,
-                        const char* fallback) {
+  const auto pick = [&](const char* name, const Flag& flag, int ofModel, const char* variable,
+                        const std::optional<Given>& ofFile, const char* fallback) {
     return settings.firstOf({fromFlag(name, flag), ifPositive(ofModel, "--model"), fromVariable(variable)})
-        .value_or(ifPositive(ofFile, "--routing").value_or(Given{fallback, "default"}));
+        .value_or(ofFile.value_or(Given{fallback, "default"}));
   };
+  const auto routed = [](int value) { return ifPositive(value, "--routing"); };
   const int expertsOfFile = file != nullptr ? file->highestExpert + 1 : 0;
-  const Given hidden = pick("--hidden", flags.hidden, model.hidden, "EP_HIDDEN", 0, "2048");
-  const Given experts = pick("--experts", flags.experts, model.experts, "EP_EXPERTS", expertsOfFile, "128");
-  const Given topk = pick("--topk", flags.topk, model.topk, "EP_TOPK", file != nullptr ? file->topk : 0, "8");
-  const Given tokens = pick("--tokens", flags.tokens, 0, "EP_TOKENS", 0, "128");
+  const Given hidden = pick("--hidden", flags.hidden, model.hidden, "EP_HIDDEN", {}, "2048");
+  const int expertsPlaced = workload.placement ? workload.placement->experts() : 0;
+  const Given experts =
+      pick("--experts", flags.experts, model.experts, "EP_EXPERTS",
+           expertsPlaced > 0 ? ifPositive(expertsPlaced, "--placement") : routed(expertsOfFile), "128");
+  const Given topk = pick("--topk", flags.topk, model.topk, "EP_TOPK", routed(file != nullptr ? file->topk : 0), "8");
+  const Given tokens = pick("--tokens", flags.tokens, 0, "EP_TOKENS", {}, "128");
   workload.hidden = static_cast<int>(settings.addInteger("hidden", hidden, 1, kMaxHidden));
   workload.experts = static_cast<int>(settings.addInteger("experts", experts, 1, kMaxExperts));
   workload.topk = static_cast<int>(settings.addInteger("topk", topk, 1, kMaxTopk));
   workload.tokens = settings.addInteger("tokens", tokens, 1, kMaxTokens);
   workload.tokensGiven = tokens.origin != "default";
 
+  if (workload.placement && expertsPlaced != workload.experts) {
+    rejectInput(
+        fmt::format("{0} places {1}, but there are {2} ({3}); make it again with `crossdock balance --experts {2}`",
+                    flags.placement.value_or(""), counted(expertsPlaced, "expert"), workload.experts, experts.origin));
+  }
   if (file != nullptr) requireFileFits(workload, flags.routing.value_or(""), experts, topk);
   if (file != nullptr && expertsOfFile < workload.experts) {
     settings.notes.push_back(fmt::format("the routing file names no expert from {} on", expertsOfFile));
@@ -155,12 +195,12 @@ std::string Workload::describeRows() const {
                      counted(experts, "expert"), layoutName(), reductionName());
 }
 
-Workload resolveWorkload(const WorkloadFlags& flags, Settings& settings) {
+Workload resolveWorkload(const WorkloadFlags& flags, int ranks, Settings& settings) {
   Workload workload;
   const Model model = flags.model ? findModel(*flags.model) : Model{};
   // Ranks may keep the same model at different paths; what it sets is compared instead.
   if (flags.model) settings.values.push_back({"model", model.name, "--model", false});
-  workload.routing = resolveRouting(flagOrDefault("--routing", flags.routing, "uniform"), settings);
+  resolveFiles(flags, ranks, workload, settings);
   resolveShape(flags, model, workload, settings);
   if (flags.model) adoptRule(model.rule, workload, settings);
   resolveFormats(flags, workload, settings);

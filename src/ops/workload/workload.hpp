@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "crossdock/placement.hpp"
 #include "crossdock/reduction.hpp"
 #include "crossdock/tensor.hpp"
 #include "ops/input/settings.hpp"
@@ -13,6 +14,8 @@ namespace crossdock::ops {
 struct WorkloadFlags {
   Flag model{}, hidden{}, experts{}, topk{}, tokens{}, routing{};
   Flag dtype{}, layout{}, reduction{}, device{}, seed{};
+  Flag placement{};
+  RowChoice rows{};
 };
 
 /// What the probe and the benchmark send.
@@ -31,7 +34,11 @@ struct Workload {
   Routing routing{};
   bool onGpus = false;
   std::optional<int> maxSms{};
+  std::optional<Placement> placement{};  ///< From --placement.
 
+  [[nodiscard]] Placement placementOn(int ranks) const {
+    return placement ? *placement : Placement::blocks(experts, ranks);
+  }
   [[nodiscard]] bool isScaled() const { return dtype == DType::kFP8E4M3; }
   [[nodiscard]] int scalesPerRow() const { return isScaled() ? (hidden + kScaleBlock - 1) / kScaleBlock : 0; }
   [[nodiscard]] DType combineType() const { return isScaled() ? DType::kBF16 : dtype; }
@@ -45,9 +52,9 @@ struct Workload {
   [[nodiscard]] std::string describeRows() const;
 };
 
-/// Takes each value from the first of: its flag, --model, its EP_ variable, the routing file and its default.
+/// Takes each value from the first of: its flag, --model, its EP_ variable, a file and its default.
 /// Throws kInvalidArgument, or kUnavailable for a device that is missing.
-[[nodiscard]] Workload resolveWorkload(const WorkloadFlags& flags, Settings& settings);
+[[nodiscard]] Workload resolveWorkload(const WorkloadFlags& flags, int ranks, Settings& settings);
 
 /// Throws kInvalidArgument if `localRanks` of `ranks` would clearly not fit in this machine's memory.
 void requireMemoryFor(const Workload& workload, int ranks, int localRanks);

@@ -1,0 +1,97 @@
+#include "ops/balance/recorded_loads.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "crossdock/placement.hpp"
+#include "ops/document/document.hpp"
+#include "ops/input/csv.hpp"
+#include "ops/input/text_file.hpp"
+#include "ops/text.hpp"
+#include "ops/workload/labels.hpp"
+
+namespace crossdock::ops {
+namespace {
+
+RecordedLoads fromReport(const Node& report, std::optional<int> experts) {
+  const Node* loads = report.find("expert_loads");
+  if (loads == nullptr || loads->isNull()) {
+    report.reject(R"(there are no "expert_loads"; give the report of a whole run of `crossdock probe --json`, or CSV)");
+  }
+  if (experts && *experts != std::ssize(loads->items())) {
+    loads->reject(fmt::format("there are loads of {}, but --experts is {}; leave it out",
+                              counted(std::ssize(loads->items()), "expert"), *experts));
+  }
+  RecordedLoads recorded{.layers = std::vector<LayerLoads>(1)};
+  for (const Node& load : loads->items()) recorded.layers[0].loads.push_back(load.integer(0, Placement::kMaxTotalLoad));
+  for (const char* key : {"ranks", "shape.ranks"}) {
+    if (const Node* ranks = report.findPath(key)) recorded.ranks = ranks->integer(1, Placement::kMaxRanks);
+  }
+  return recorded;
+}
+
+LayerLoads countLoads(const RoutingFile& file, int experts) {
+  LayerLoads result{file.layer, std::vector<std::int64_t>(experts)};
+  for (const std::int32_t expert : file.ids) {
+    if (expert >= 0) ++result.loads[expert];
+  }
+  // Anything that is cut here is refused later, but would not fit the type.
+  std::transform(file.loads.begin(), file.loads.end(), result.loads.begin(),
+                 [](double load) { return static_cast<std::int64_t>(std::min(load, 2.0 * Placement::kMaxTotalLoad)); });
+  return result;
+}
+
+RecordedLoads fromRouting(const std::string& path, const std::vector<RoutingFile>& files, std::optional<int> experts) {
+  const RoutingFile& widest = *std::max_element(
+      files.begin(), files.end(), [](const auto& a, const auto& b) { return a.highestExpert < b.highestExpert; });
+  const int count = experts.value_or(widest.highestExpert + 1);
+  if (widest.highestExpert >= count) {
+    rejectInput(fmt::format("{}, line {}: expert {} does not exist among {} (--experts), which count from 0", path,
+                            widest.lineOfHighest, widest.highestExpert, count));
+  }
+  if (count * std::ssize(files) > kMaxExpertsOfLayers) {
+    rejectInput(fmt::format("{}: {} layers of {} experts are more than {} in all; split the file, or give --layer",
+                            path, files.size(), count, kMaxExpertsOfLayers));
+  }
+  RecordedLoads recorded;
+  for (const RoutingFile& file : files) recorded.layers.push_back(countLoads(file, count));
+  if (std::any_of(files.begin(), files.end(), [](const RoutingFile& file) { return file.repeatsExperts; })) {
+    recorded.notes.emplace_back("where an expert has several rows, such as one for each domain, they are added up");
+  }
+  if (!experts && widest.isTrace()) {
+    recorded.notes.push_back(
+        fmt::format("the trace names no expert from {} on; if there are more, give --experts", count));
+  }
+  return recorded;
+}
+
+void requireUsable(const std::string& path, const LayerLoads& layer) {
+  const std::string where = layer.layer ? fmt::format("{}, layer {}", path, inQuotes(*layer.layer)) : path;
+  std::int64_t total = 0;
+  for (const std::int64_t load : layer.loads) {
+    total += load;
+    if (total > Placement::kMaxTotalLoad) rejectInput(where + ": the counts total more than 2^53; scale them down");
+  }
+  if (total == 0)
+    rejectInput(where + ": no expert was ever chosen, so there is nothing to balance; record some tokens");
+}
+
+}  // namespace
+
+RecordedLoads readRecordedLoads(const std::string& path, const RowChoice& choice, std::optional<int> experts) {
+  std::string text = readTextFile(path, CsvReader::kMaxBytes);
+  const bool isReport = trimmed(text).starts_with('{');
+  RecordedLoads recorded = isReport ? fromReport(parseJson(text, Place::of(path)), experts)
+                                    : fromRouting(path, parseRoutingLayers(path, std::move(text), choice), experts);
+  if (isReport && choice.domain)
+    rejectInput(fmt::format("{} is a report, which has no domains; leave out --domain", path));
+  if (choice.layer && !recorded.layers.front().layer) {
+    rejectInput(fmt::format("{} has no column called layer; leave out --layer", path));
+  }
+  for (const LayerLoads& layer : recorded.layers) requireUsable(path, layer);
+  return recorded;
+}
+
+}  // namespace crossdock::ops
