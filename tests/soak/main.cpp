@@ -97,7 +97,7 @@ bool run(const Options& options, const char* program) {
   fmt::print("{}\n", command);
 
   forgetUserSettings();
-  preloadLibfabric();
+  if (!options.round || rounds[*options.round].wire == Wire::kTcp) preloadLibfabric();
   Crew crew(rounds, options.rules);
   ops::Progress progress;
   progress.begin("soak");

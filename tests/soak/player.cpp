@@ -118,7 +118,8 @@ class Player {
     if (grown > kBufferGrowth) fail("leak", fmt::format("allocated bytes grew by {} within one exchange", grown));
   }
 
-  /// With every result dropped, the exchange holds nothing, once its progress thread has let go of the last call.
+  /// With every result dropped, the exchange holds nothing, once its peers have moved on and its progress thread has
+  /// let go of the last call.
   void checkIdle() {
     exchange_->barrier();
     Statistics held;

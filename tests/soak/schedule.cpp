@@ -46,7 +46,8 @@ Round drawRound(Random& random, Wire wire, int kills) {
     const int deaths = kills > 1 && random.oneIn(3) ? 2 : 1;
     for (int death = 0; death < deaths; ++death) {
       const bool timed = random.oneIn(2);
-      stage.kills.push_back({takeAny(random, mortals), timed, random.between(0, timed ? 20'000 : 100)});
+      const int mostPhases = stage.scale <= Scale::kSmall ? 100 : 15;
+      stage.kills.push_back({takeAny(random, mortals), timed, random.between(0, timed ? 20'000 : mostPhases)});
     }
     stage.masksTheDead = random.oneIn(4);
     if (2 * deaths >= alive && stage.recovery == Recovery::kShrink) stage.recovery = Recovery::kShrinkToList;
