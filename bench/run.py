@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from balance_suite import skewed_placements
 from contestants import (
     LINK_BITS_PER_SECOND,
     BenchError,
@@ -276,6 +277,23 @@ def generate_suite(bench: Bench) -> Table:
     return table
 
 
+def balance_suite(bench: Bench) -> Table:
+    table = Table("Skewed routing, two ranks, a balanced placement", "Default placement")
+    cases = [(ONE_NODE, "one node", "exact"), (ONE_NODE, "one node", "ordinary"), (LOOPBACK, "two nodes", "exact")]
+    with skewed_placements(bench.build) as placed:
+        after, before = placed.balanced_load, placed.default_load
+        table.add("busiest rank's load over the mean", "", f"{after:.3f}", f"{before:.3f}", after / before)
+        for cluster, where, name in cases:
+            for shape in [Shape(tokens, 2048) for tokens in (128, 4096)[: 1 if bench.smoke else None]]:
+                job = (bench.build, cluster, *bench.sized(cluster, shape))
+                choices = [CROSSDOCK_OPTIONS[name] + options for options in (placed.balanced, placed.default)]
+                ours, default = bench.take_turns(
+                    f"{shape}: {where}", [partial(run_crossdock, *job, c) for c in choices]
+                )
+                table.add_speedup(f"speed, {where}, {name}", shape, ours, default)
+    return table
+
+
 SUITES = {
     "node": node_suite,
     "memory": memory_suite,
@@ -285,6 +303,7 @@ SUITES = {
     "python": python_suite,
     "megatron": megatron_suite,
     "generate": generate_suite,
+    "balance": balance_suite,
 }
 
 

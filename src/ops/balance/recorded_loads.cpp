@@ -60,6 +60,13 @@ RecordedLoads fromRouting(const std::string& path, const std::vector<RoutingFile
   if (std::any_of(files.begin(), files.end(), [](const RoutingFile& file) { return file.repeatsExperts; })) {
     recorded.notes.emplace_back("where an expert has several rows, such as one for each domain, they are added up");
   }
+  // A mistyped layer or domain shows as a row too few.
+  const auto isPartial = [&](const RoutingFile& file) { return !file.isTrace() && file.rows % count != 0; };
+  if (const auto partial = std::find_if(files.begin(), files.end(), isPartial); partial != files.end()) {
+    recorded.notes.push_back(fmt::format("{} has {} for {}; a row that is missing counts as no load",
+                                         partial->layer ? "layer " + inQuotes(*partial->layer) : "the file",
+                                         counted(partial->rows, "row"), counted(count, "expert")));
+  }
   if (!experts && widest.isTrace()) {
     recorded.notes.push_back(
         fmt::format("the trace names no expert from {} on; if there are more, give --experts", count));
@@ -82,7 +89,7 @@ void requireUsable(const std::string& path, const LayerLoads& layer) {
 
 RecordedLoads readRecordedLoads(const std::string& path, const RowChoice& choice, std::optional<int> experts) {
   std::string text = readTextFile(path, CsvReader::kMaxBytes);
-  const bool isReport = trimmed(text).starts_with('{');
+  const bool isReport = trimmed(text).starts_with('{') || trimmed(text).starts_with("//");
   RecordedLoads recorded = isReport ? fromReport(parseJson(text, Place::of(path)), experts)
                                     : fromRouting(path, parseRoutingLayers(path, std::move(text), choice), experts);
   if (isReport && choice.domain)

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
+#include <cstdint>
 #include <vector>
 
 #include "ops/text.hpp"
@@ -10,10 +12,12 @@ namespace crossdock::ops {
 
 std::string labelOf(std::string_view text) {
   std::string label(trimmed(text));
-  // Data frames and spreadsheets write whole numbers with decimals.
-  const std::size_t mark = std::min(label.find_first_of(".,"), label.size());
-  const auto number = parseInteger(std::string_view(label).substr(0, mark));
-  if (number && label.find_first_not_of('0', mark + 1) == std::string::npos) return std::to_string(*number);
+  // Spreadsheets and NumPy write whole numbers as "7,0" or "7.0e+00".
+  std::string digits = label;
+  std::replace(digits.begin(), digits.end(), ',', '.');
+  if (const auto number = parseReal(digits); number && *number == std::floor(*number) && std::fabs(*number) < 1e15) {
+    return std::to_string(static_cast<std::int64_t>(*number));
+  }
   for (char& c : label) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   return label;
 }

@@ -57,6 +57,12 @@ TEST(BalanceCommand, BalancesEachLayerByItselfAndAddsUpDomains) {
   EXPECT_EQ(readPlacementFile(output.path(), {}).layer, "0");
 }
 
+TEST(BalanceCommand, SaysWhenAMistypedLabelLeavesRowsOut) {
+  const TempFile loads("domain,layer,expert,count\ncode.,0,0,9\ncode,0,1,2\ncode,0,2,2\n");
+  EXPECT_TRUE(contains(run("balance --ranks 2 --domain code " + loads.path()).out, "has 2 rows for 3 experts"));
+  EXPECT_EQ(succeed("balance --ranks 2 " + loads.path()).at("/notes"), "[]");
+}
+
 TEST(BalanceCommand, LetsRanksOwnDifferentNumbersOnlyOnRequest) {
   const TempFile loads("expert,count\n0,9\n1,2\n2,2\n3,2\n4,2\n5,2\n");
   for (const auto& [limit, maxLoad] :
@@ -68,7 +74,7 @@ TEST(BalanceCommand, LetsRanksOwnDifferentNumbersOnlyOnRequest) {
 TEST(BalanceCommand, CountsATraceHoweverItWasSaved) {
   for (const char* text : {"layer,expert_0,expert_1\n3,0,1\n3,0,1\n3,0,-1\n3,2,-1\n4,1,2\n",
                            "\xef\xbb\xbfRouting\r\nLayer Idx;Expert 0;Expert 1\r\n3,0;0;1\r\n\r\n03;0;1\r\n4;1;2\r\n"
-                           "3.0;0;-1\r\n 3 ;2;-1\r\n"}) {
+                           "3.0e+00;0;-1\r\n 3 ;2;-1\r\n"}) {
     const TempFile trace(text);
     const TempFile output;
     const Ended ended = succeed(fmt::format("balance {} --ranks 2 --experts 4 -o {}", trace.path(), output.path()));
