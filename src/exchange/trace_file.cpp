@@ -88,7 +88,7 @@ TraceFile::TraceFile(const std::string& folder, TraceLabel label, int rank, int 
   };
   opening_ = fmt::format(R"({{"format_version":1,"origin_unix_seconds":{},"displayTimeUnit":"ns","traceEvents":[)"
                          "\n{},\n{}",
-                         traceOriginOf(label), title("process", fmt::format("exchange of {}", ranks)),
+                         traceOriginOf(label), title("process", "exchange"),
                          title("thread", fmt::format("rank {} ({}, pid {})", rank, system.nodename, getpid())));
   spans_.reserve(kBufferedSpans);
   try {

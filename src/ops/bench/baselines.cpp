@@ -81,7 +81,8 @@ double roundTripSecondsIn(const Node& result) {
 }
 
 std::vector<std::vector<Contender>> findBaselines(const JobFlags& flags, std::span<const std::string> files,
-                                                  std::span<const Workload> workloads, const JobPlan& plan) {
+                                                  std::span<const Workload> workloads, const JobPlan& plan,
+                                                  std::optional<std::int64_t> iterations) {
   if (!files.empty() && !flags.report) rejectInput("--baseline is shown only on the page; give --report FILE.html too");
   std::vector<std::vector<Contender>> baselines(workloads.size());
   if (!flags.report || (plan.launch && plan.launch->rank != 0)) return baselines;
@@ -92,7 +93,7 @@ std::vector<std::vector<Contender>> findBaselines(const JobFlags& flags, std::sp
     std::vector<Contender>& own = baselines[i];
     if (std::any_of(own.begin(), own.end(), [](const Contender& each) { return each.name == "MPI"; })) continue;
     progress.begin(fmt::format("{}: timing MPI", counted(workloads[i].tokens, "token")));
-    own.insert(own.begin(), measureMpi(workloads[i], plan));
+    own.insert(own.begin(), measureMpi(workloads[i], plan, iterations));
   }
   return baselines;
 }
@@ -112,11 +113,11 @@ View viewOf(const Workload& workload, const Measurement& measurement, std::span<
             .bytesPerRow = workload.hidden * sizeOf(workload.dtype)};
   view.contenders.insert(view.contenders.end(), baselines.begin(), baselines.end());
 
+  const double rate = static_cast<double>(measurement.rowBytes) / measurement.ranks / seconds;
   view.tiles = {{"Round trip", formatSeconds(seconds),
                  fmt::format("{} out, {} back", formatSeconds(measurement.dispatchMicroseconds / 1e6),
                              formatSeconds(measurement.combineMicroseconds / 1e6))},
-                {"Rows moved",
-                 formatAmount(static_cast<double>(measurement.rowBytes) / measurement.ranks / seconds / 1e9) + " GB/s",
+                {"Rows moved", rate < 1e9 ? formatAmount(rate / 1e6) + " MB/s" : formatAmount(rate / 1e9) + " GB/s",
                  "a rank, logical"}};
   if (measurement.nodes > 1) {
     view.tiles.push_back({"Sent between nodes", bytes(measurement.networkBytes),

@@ -17,7 +17,8 @@ namespace crossdock::ops {
 [[nodiscard]] std::vector<std::vector<Contender>> findBaselines(const JobFlags& flags,
                                                                 std::span<const std::string> files,
                                                                 std::span<const Workload> workloads,
-                                                                const JobPlan& plan);
+                                                                const JobPlan& plan,
+                                                                std::optional<std::int64_t> iterations = {});
 
 /// Reads the JSON of `crossdock bench` or of the baseline program. Throws kInvalidArgument.
 [[nodiscard]] double roundTripSecondsIn(const Node& result);

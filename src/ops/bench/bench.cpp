@@ -78,11 +78,11 @@ std::string toText(const Workload& workload, const std::vector<Measurement>& swe
       workload.describeRows(), formatTable(rows, Align::kRight));
 }
 
-Page pageOf(const std::vector<Workload>& sweep, const std::vector<Measurement>& results,
+Page pageOf(const JobPlan& plan, const std::vector<Workload>& sweep, const std::vector<Measurement>& results,
             const std::vector<std::vector<Contender>>& baselines) {
   Page page{"bench",
             {fmt::format("{}; {}", describeJob(results.front()), results.front().gpus.describe()),
-             sweep.front().describeRows()}};
+             sweep.front().describeRows(), plan.describeCrowding()}};
   for (std::size_t i = 0; i < sweep.size(); ++i) page.views.push_back(viewOf(sweep[i], results[i], baselines[i]));
   return page;
 }
@@ -96,7 +96,7 @@ ExitCode runBench(const BenchFlags& flags, const Publish& publish) {
     const auto sweep = flags.sweep && !workload.tokensGiven ? sweepOf(workload, plan, settings) : std::vector{workload};
     if (sweep.size() > 1) method.seconds /= 2;
     requireMemoryFor(sweep.back(), plan.ranks, plan.localRanks());
-    const auto baselines = findBaselines(flags.job, flags.baselines, sweep, plan);
+    const auto baselines = findBaselines(flags.job, flags.baselines, sweep, plan, method.iterations);
 
     return [sweep, method, baselines, &plan, &settings](const Group& group) {
       ExchangeOptions options = plan.exchangeOptions(group.rank, sweep.back().experts);
@@ -107,7 +107,7 @@ ExitCode runBench(const BenchFlags& flags, const Publish& publish) {
       Report report{ExitCode::kPass, toText(sweep.back(), results),
                     toJson(sweep.back(), method, results.back(), settings)};
       if (method.forReport && group.rank == 0)
-        report.html = toHtml(pageOf(sweep, results, baselines), report, settings);
+        report.html = toHtml(pageOf(plan, sweep, results, baselines), report, settings);
       return report;
     };
   };

@@ -52,11 +52,9 @@ std::optional<std::string> whyNotMpi(const Workload& workload, const JobPlan& pl
 }
 
 std::vector<std::string> mpiCommandFor(const std::string& program, const Workload& workload, int ranks,
-                                       const char* copying) {
+                                       std::int64_t iterations, const char* copying) {
   const std::vector<int> cpus = cpusByCore();
   const std::size_t share = cpus.size() / ranks;
-  const double values = static_cast<double>(workload.tokens) * workload.hidden * ranks * ranks;
-  const auto iterations = static_cast<int>(std::clamp(0x1p28 / values, 8.0, 1000.0));
   std::vector<std::string> words;
   const auto add = [&](const std::string& line) {
     std::istringstream in(line);
@@ -128,18 +126,20 @@ std::string runMpi(std::vector<std::string> words, double limitSeconds) {
 
 }  // namespace
 
-Contender measureMpi(const Workload& workload, const JobPlan& plan) {
+Contender measureMpi(const Workload& workload, const JobPlan& plan, std::optional<std::int64_t> iterations) {
   if (const auto reason = whyNotMpi(workload, plan)) return {"MPI", *reason};
   const auto program = findMpiProgram();
   if (!program) return {"MPI", fmt::format("there is no {} beside this program; `make bench` builds it.", kMpiProgram)};
 
+  const double values = static_cast<double>(workload.tokens) * workload.hidden * plan.ranks * plan.ranks;
+  const auto count = iterations.value_or(static_cast<std::int64_t>(std::clamp(0x1p28 / values, 8.0, 500.0)));
   Contender best{"MPI", "Pack, MPI_Alltoallv, unpack; one thread a rank. Run just before."};
   std::string failure;
   // Each of Open MPI's ways through shared memory is the faster somewhere.
   for (const char* copying : {"cma", "none"}) {
     try {
-      const std::string printed =
-          runMpi(mpiCommandFor(*program, workload, plan.ranks, copying), std::min(60.0, plan.timeLimitSeconds / 12));
+      const std::string printed = runMpi(mpiCommandFor(*program, workload, plan.ranks, count, copying),
+                                         std::min(60.0, plan.timeLimitSeconds / 12));
       const double seconds = roundTripSecondsIn(parseJson(printed, Place::of("its output")));
       best.seconds = std::min(best.seconds.value_or(seconds), seconds);
     } catch (const Error& error) {

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "crossdock/environment.hpp"
+#include "ops/launch/cores.hpp"
 #include "ops/text.hpp"
 
 namespace crossdock::ops {
@@ -132,6 +133,11 @@ std::optional<Launch> findLaunch(const JobFlags& flags, Settings& settings) {
   }
 }
 
+std::string JobPlan::describeCrowding() const {
+  if (localCpus == 0 || localRanks() <= localCpus) return "";
+  return fmt::format("The ranks take turns on {}, so they also wait for one.", counted(localCpus, "CPU"));
+}
+
 ExchangeOptions JobPlan::exchangeOptions(int rank, int experts) const {
   ExchangeOptions options{.numExperts = experts, .timeoutSeconds = timeoutSeconds};
   if (!launch) options.iface = "lo";
@@ -158,7 +164,7 @@ std::optional<std::string> JobPlan::findWrongNodes(const Group& group, std::vect
 }
 
 JobPlan planJob(const JobFlags& flags, const std::optional<Launch>& launch, Settings& settings) {
-  JobPlan plan;
+  JobPlan plan{.localCpus = static_cast<int>(allowedCpus().size())};
   if (flags.ranks || flags.nodes) {
     if (launch && (launch->ranks > 1 || launch->expectedNodes > 1)) {
       rejectInput(fmt::format(

@@ -31,11 +31,14 @@ struct JobPlan {
   bool standsInForMachines = false;   ///< Only a variable, not a flag, asked for those nodes.
   std::optional<Expected> nodes{};
   std::optional<Expected> ranksPerNode{};
+  int localCpus = 0;  ///< That this process may use.
   double timeoutSeconds = 0;
   double timeLimitSeconds = 0;
 
   /// The ranks that this command runs on this machine.
   [[nodiscard]] int localRanks() const { return launch ? 1 : ranks; }
+  /// A warning if those ranks outnumber the CPUs, and otherwise empty.
+  [[nodiscard]] std::string describeCrowding() const;
   [[nodiscard]] ExchangeOptions exchangeOptions(int rank, int experts) const;
   /// Collective. Says how the nodes that joined differ from those that this rank was told of, if they do.
   [[nodiscard]] std::optional<std::string> findWrongNodes(const Group& group, std::vector<int> nodeOfRank) const;

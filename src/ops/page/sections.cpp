@@ -80,7 +80,8 @@ Html comparisonOf(const std::vector<Contender>& contenders) {
                  isOurs ? "ours" : "theirs", each.name, 100 * *each.seconds / longest, formatSeconds(*each.seconds),
                  isOurs ? "" : fmt::format("{:.2f}×", *each.seconds / ours), each.note);
   }
-  return sectionOf("baselines", kTitle, "A round trip: the median of the slowest rank's. Shorter is better.",
+  return sectionOf("baselines", kTitle,
+                   "The slowest rank's median round trip, and its ratio to Crossdock's. Shorter is better.",
                    html("<table>{}</table>", rows));
 }
 
@@ -145,11 +146,11 @@ Html loadsOf(const Activity& activity) {
   const auto isOdd = [](int rank) { return rank % 2 != 0; };
   const bool shared = std::max(experts.size(), ranks.size()) > Columns::kMost;
   const std::string caption = fmt::format(
-      "Selections in a dispatch. The line is the mean, of which expert {} gets {:.2f}× and rank {} gets {:.2f}×. "
+      "Selections in a dispatch. Expert {} gets {:.2f}× the mean (dashed), and rank {} gets {:.2f}×. "
       "Idle experts: {} of {}.{}",
       indexOfMost(experts), mostOverMean(experts), indexOfMost(ranks), mostOverMean(ranks),
       std::count(experts.begin(), experts.end(), 0.0), experts.size(),
-      shared ? " Where neighbours share a bar, it shows the largest." : " Odd ranks' are pale.");
+      shared ? " Where neighbours share a bar, it shows the largest." : " Shades alternate by rank.");
   return sectionOf("loads", "Expert loads", caption,
                    html("<div>{}{}</div>",
                         drawColumns({760, "expert", experts,

@@ -52,7 +52,7 @@ pre { overflow-x: auto; font-size: 12px } summary { cursor: pointer }
 
 .phases > div { display: grid; gap: 12px 32px; grid-template-columns: 1fr auto; align-items: start }
 .phases table { font-size: 12px; white-space: nowrap } .phases td, .phases th { padding-block: 0 }
-.stacks { display: grid; gap: 4px 8px; align-items: center; font-size: 12px; white-space: nowrap }
+.stacks { display: grid; gap: 4px 14px; align-items: center; font-size: 12px; white-space: nowrap }
 .stacks .rest { grid-column: 2 / -1 }
 .stack { display: flex; height: 18px; overflow: hidden; border-radius: 3px }
 .key { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px }

@@ -107,6 +107,7 @@ ProbeResult probe(const Group& group, const JobPlan& plan, const Workload& workl
 Page completePage(const Group& group, const JobPlan& plan, const Workload& workload, const ProbeResult& result,
                   std::span<const Contender> baselines) {
   Page page = toPage(workload, result);
+  page.job.push_back(plan.describeCrowding());
   if (result.verdict() == ExitCode::kFail) return page;
   const BenchMethod method{.seconds = 0.25, .forReport = true};
   const Measurement timed = measure(group, plan, workload, method, quietOptions(group, plan, workload));

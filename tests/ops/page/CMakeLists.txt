@@ -1,0 +1,4 @@
+crossdock_test(page_tests LABEL ops
+  SOURCES page_test.cpp progress_test.cpp
+  USES crossdock_ops_harness)
+target_compile_options(page_tests PRIVATE -O0)
