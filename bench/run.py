@@ -144,10 +144,12 @@ def node_suite(bench: Bench) -> Table:
     for shape in SHAPES:
         exact, floor, mpi, ordinary = bench.race(ONE_NODE, shape, "exact", "floor", "mpi", "ordinary")
         ours, best = time_of(exact), time_of(floor)
-        most = 1.15 if shape.tokens >= 128 else None
+        most = 1.05 if shape.tokens >= 128 else None
         table.add("time over the memory floor", shape, show_time(ours), show_time(best), ours / best, most=most)
         table.add_speedup("speed over MPI", shape, exact, mpi, 1.7 if shape.layout == "expert" else 2.1)
         table.add_speedup("the same, nested, from ordinary memory", shape, ordinary, mpi, 1.2)
+    shape = Shape(1, 2048, "rank")
+    table.add_speedup("speed over MPI", shape, *bench.race(ONE_NODE, shape, "exact", "mpi"), 5)
     return table
 
 
@@ -260,8 +262,8 @@ def megatron_suite(bench: Bench) -> Table:
         raise BenchError(f"there is no {bench.python}; run `make bench`, or give --python")
     table = Table("A step of Megatron-Core's MoELayer, two ranks", "alltoall on Gloo")
     shape, steps = (Shape(8, 64), 1) if bench.smoke else (Shape(512, 2048), 3)
-    print(f"measuring {shape}: Megatron's dispatchers", file=sys.stderr)
-    (times,) = bench.take_turns([partial(run_python, bench.python, "race", shape, steps, "megatron_ranks.py")])
+    race = partial(run_python, bench.python, "race", shape, steps, "megatron_ranks.py")
+    (times,) = bench.take_turns(f"{shape}: Megatron's dispatchers", [race])
     for part, most in (("communication", 0.2), ("step", 1)):
         for backend in ("deepep", "hybridep"):
             ours, theirs = times[f"{backend}_{part}"], times[f"alltoall_{part}"]

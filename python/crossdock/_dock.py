@@ -71,6 +71,7 @@ class Dock:
             raise
         self.options.update(num_experts=None, placement=old.placement, timeout=old.timeout, device=device)
         self.engine = Engine(self.group, **self.options)
+        self.engine.profiling = old.profiling
         self.on_host = device.type == "cpu"
 
     def _is_vote(self, error: Error) -> bool:

@@ -82,6 +82,10 @@ class Route:
         table: Tensor = _ops.route_table(self._handle, name, length, self._device)
         return table
 
+    def __deepcopy__(self, memo: object) -> Route:
+        """A route never changes, and a copy of its handle would hold nothing."""
+        return self
+
     def __repr__(self) -> str:
         return f"Route(layout={self.layout!r}, tokens={self.tokens}, topk={self.topk}, rows={self.rows})"
 

@@ -10,8 +10,8 @@
 
 namespace crossdock::plan {
 
-/// The last few large tables that were freed. Malloc would return them to the system after every call, and faulting
-/// their pages back in takes longer than planning does.
+/// The last few large tables that were freed. Malloc would return them to the system after every call, and the next
+/// call would take hundreds of page faults.
 ///
 /// Nobody ever waits for the lock, so a forked child cannot hang on it.
 class SpareBlocks {

@@ -8,6 +8,14 @@
 
 #include "plan/spare_blocks.hpp"
 
+#if defined(__SANITIZE_ADDRESS__)
+#define CROSSDOCK_ASAN
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define CROSSDOCK_ASAN
+#endif
+#endif
+
 namespace crossdock::plan {
 
 /// Row and token numbers are 32-bit; byte offsets are always 64-bit.
@@ -19,7 +27,7 @@ struct NoFill : std::allocator<T> {
   struct rebind {
     using other = NoFill<U>;
   };
-#ifndef __SANITIZE_ADDRESS__  // Spare blocks would hide overruns and stale pointers from it.
+#ifndef CROSSDOCK_ASAN  // Spare blocks would hide overruns and stale pointers from it.
   [[nodiscard]] T* allocate(std::size_t count) {
     if (!SpareBlocks::keeps(count * sizeof(T))) return std::allocator<T>::allocate(count);
     return static_cast<T*>(spareBlocks.take(count * sizeof(T)));

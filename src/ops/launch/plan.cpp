@@ -8,8 +8,8 @@
 #include <numeric>
 #include <sstream>
 
+#include "base/resources.hpp"
 #include "crossdock/environment.hpp"
-#include "ops/launch/cores.hpp"
 #include "ops/text.hpp"
 
 namespace crossdock::ops {
@@ -164,7 +164,7 @@ std::optional<std::string> JobPlan::findWrongNodes(const Group& group, std::vect
 }
 
 JobPlan planJob(const JobFlags& flags, const std::optional<Launch>& launch, Settings& settings) {
-  JobPlan plan{.localCpus = static_cast<int>(allowedCpus().size())};
+  JobPlan plan{.localCpus = static_cast<int>(base::allowedCpus().size())};
   if (flags.ranks || flags.nodes) {
     if (launch && (launch->ranks > 1 || launch->expectedNodes > 1)) {
       rejectInput(fmt::format(
