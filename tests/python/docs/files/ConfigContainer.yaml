@@ -1,0 +1,1 @@
+run_config.yaml

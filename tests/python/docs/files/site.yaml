@@ -1,0 +1,2 @@
+extends: roce
+env: {NCCL_IB_TC: 106}
