@@ -59,7 +59,13 @@ def values() -> dict[str, str]:
     found = {name: entry[kind] for name, entry in content["pins"].items() for kind in FIXED if kind in entry}
     driver = content["driver"]
     found["driver-deviations"] = " ".join([*driver["replace"], *(f"-{name}" for name in driver["leave_out"])])
+    found["tools"] = " ".join(tools())
     return found
+
+
+def tools() -> list[str]:
+    lines = (line.strip() for line in (HERE / "tools.txt").read_text("utf-8-sig").splitlines())
+    return [line for line in lines if line and line[0] != "#"]
 
 
 def problems() -> Iterator[str]:
@@ -72,8 +78,7 @@ def problems() -> Iterator[str]:
             pattern, wanted = FIXED[kind]
             if not re.fullmatch(pattern, entry[kind]):
                 yield f"{name} is {entry[kind]!r}, which can move; give {wanted}"
-    tools = [line.strip() for line in (HERE / "tools.txt").read_text("utf-8-sig").splitlines()]
-    for requirement in [*content["driver"]["replace"], *(line for line in tools if line and line[0] != "#")]:
+    for requirement in [*content["driver"]["replace"], *tools()]:
         if not re.fullmatch(EXACT_REQUIREMENT, requirement):
             yield f"{requirement!r} can move; give NAME==VERSION"
     for patch in content["patches"]:
@@ -118,6 +123,9 @@ def record(report: str) -> None:
         raise Refusal(f"{report} is not the report of a train gate that passed")
     if result.get("nodes", 0) < 2 or not str(result.get("provider")).startswith("efa"):
         raise Refusal(f"{report} is not of a run between nodes over EFA, so it does not measure this image")
+    ran = result.get("backend"), str(result.get("dispatcher")).partition(" ")[0], result.get("device")
+    if ran != ("megatron", "flex", "cuda"):
+        raise Refusal(f"{report} is not of a run with --backend megatron --dispatcher flex --device cuda; record that")
     today = datetime.date.today().isoformat()
     content = {"format_version": 1, "date": today, "nodes": result["nodes"], "pins": values()}
     draft = MEASURED.with_suffix(".tmp")

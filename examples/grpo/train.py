@@ -12,6 +12,7 @@ import math
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -30,7 +31,7 @@ from settings import EXPERTS, Settings
 
 from crossdock.ray_launch.cluster import connect, place, wait_for_workers
 from crossdock.ray_launch.local import local_cluster
-from crossdock.ray_launch.result import FAIL, USAGE, LaunchError, count
+from crossdock.ray_launch.result import FAIL, UNAVAILABLE, USAGE, LaunchError, count
 
 
 class _Parser(argparse.ArgumentParser):
@@ -142,9 +143,17 @@ def train(actors: list[Any], flags: argparse.Namespace) -> None:
     print(f"PASS: reward {history[0]['reward']:.3f} -> {reward:.3f}, probability error at most {worst:.6f}")
 
 
+def give_up(address: str, seconds: float) -> None:
+    """Ray has no timeout for connecting, and keeps trying for many minutes."""
+    print(f"FAIL: no Ray cluster answered at {address} within {seconds:g} s; check --address", file=sys.stderr)
+    os._exit(UNAVAILABLE)
+
+
 def main(arguments: Sequence[str]) -> int:
     try:
         flags = parse(arguments)
+        if flags.address == "":
+            raise LaunchError(USAGE, "--address is empty; give a cluster's address, or leave it out for a local one")
         try:
             flags.out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -153,7 +162,13 @@ def main(arguments: Sequence[str]) -> int:
             address = flags.address or stack.enter_context(local_cluster([flags.ranks_per_node] * flags.nodes)).address
             # Ray takes this folder's modules to the workers.
             code = {"working_dir": str(Path(__file__).parent), "env_vars": {"HF_HUB_DISABLE_TELEMETRY": "1"}}
-            connect(address, runtime_env=code)
+            watchdog = threading.Timer(flags.join_timeout, give_up, [address, flags.join_timeout])
+            if flags.address:
+                watchdog.start()
+            try:
+                connect(address, runtime_env=code)
+            finally:
+                watchdog.cancel()
             train(start_actors(flags), flags)
     except LaunchError as error:
         print(f"FAIL: {error}", file=sys.stderr)

@@ -37,21 +37,30 @@ class ShardedExperts(Sharded):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Collective. Takes [T, hidden], [T, K] and [T, K], and returns each token's weighted sum."""
-        exchange, kind = self.exchange, hidden_states.device.type
+        return self._exchange_and_compute(hidden_states, top_k_index, top_k_weights, self.compute_dtype)
+
+    def serve(self, dtype: torch.dtype) -> None:
+        """A forward pass with no tokens of this rank's own, for ranks whose `compute_dtype` is `dtype`."""
+        slots = self.down_proj.new_empty(0, self.top_k)
+        self._exchange_and_compute(self.down_proj.new_empty(0, self.down_proj.shape[1]), slots.long(), slots, dtype)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        kind = self.down_proj.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.down_proj.dtype
+
+    def _exchange_and_compute(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        exchange = self.exchange
         if self.ids != exchange.local_experts:
             exchange.refuse("the exchange's placement has changed; load the model anew, with that placement")
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.down_proj.dtype
         got = exchange.dispatch(hidden_states.to(dtype), top_k_index, weights=top_k_weights.float())
         gate, up = grouped_linear(exchange, got.route, got.rows, self.gate_up_proj.to(dtype), last=False).chunk(2, 1)
         # Autocast computes some activations in FP32.
         inner = (self.act_fn(gate) * up).to(dtype)
         outputs = grouped_linear(exchange, got.route, inner, self.down_proj.to(dtype), last=True)
         return exchange.combine(outputs, got.route, use_dispatched_weights=True).to(hidden_states.dtype)
-
-    def serve(self) -> None:
-        """A forward pass with no tokens of this rank's own."""
-        slots = self.down_proj.new_empty(0, self.top_k)
-        self.forward(self.down_proj.new_empty(0, self.down_proj.shape[1]), slots.long(), slots)
 
     def extra_repr(self) -> str:
         _, hidden, intermediate = self.down_proj.shape

@@ -7,7 +7,7 @@ those that have none go through the expert layers with no tokens, until nobody h
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,6 +19,9 @@ from crossdock.errors import Error
 from crossdock.exchange import Exchange
 from crossdock.hf.experts import ShardedExperts, sharded_layers
 
+# A rank answers the roll call with the dtype of its pass, since it may be under an autocast that the others are not.
+_ANSWERS = (None, torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
 
 class _RollCall:
     """A route from every rank to every rank. Unlike the process group, the exchange names a rank that is late."""
@@ -26,16 +29,19 @@ class _RollCall:
     def __init__(self, exchange: Exchange, device: torch.device) -> None:
         everyone = torch.arange(exchange.size, device=device).unsqueeze(1)
         self._exchange = exchange
-        self._answers = {False: torch.zeros_like(everyone), True: torch.ones_like(everyone)}
+        self._answers = {dtype: torch.full_like(everyone, code) for code, dtype in enumerate(_ANSWERS)}
         self._route = exchange.dispatch(
             everyone, everyone, placement=Placement.blocks(exchange.size, exchange.size)
         ).route
 
-    def announce_pass(self, *_: object) -> None:
-        self._exchange.dispatch(self._answers[True], self._route)
+    def announce_pass(self, layer: ShardedExperts, _: object) -> None:
+        self._exchange.dispatch(self._answers[layer.compute_dtype], self._route)
 
-    def anyone_has_a_pass(self) -> bool:
-        return bool(self._exchange.dispatch(self._answers[False], self._route).rows.any())
+    def dtype_of_next_pass(self) -> torch.dtype | None:
+        """None once no rank has a pass."""
+        answers = self._exchange.dispatch(self._answers[None], self._route).rows
+        self._exchange.synchronize()  # On a GPU, a call that failed leaves no answers and raises only here.
+        return _ANSWERS[int(answers.max())]
 
 
 @contextmanager
@@ -56,16 +62,24 @@ def join(model: nn.Module) -> Iterator[None]:
         first.joined = True
         try:
             yield
-        except Error:
-            raise  # All ranks have it already.
         except Exception as error:
-            first.exchange.refuse(f"{type(error).__name__}: {error}")
+            _fail_on_all_ranks(first.exchange, error)
         finally:
             first.joined = False
             hook.remove()
-        while roll_call.anyone_has_a_pass():
+        while dtype := roll_call.dtype_of_next_pass():
             for layer in layers:
-                layer.serve()
+                layer.serve(dtype)
+
+
+def _fail_on_all_ranks(exchange: Exchange, error: Exception) -> None:
+    try:
+        if isinstance(error, Error) and error.ranks:
+            raise error  # It comes from a collective call, so all ranks have it already.
+        exchange.refuse(f"{type(error).__name__}: {error}")
+    finally:
+        with suppress(Error):
+            exchange.synchronize()  # What a GPU has deferred must not surface in the next call.
 
 
 def generate(model: Any, *args: Any, **options: Any) -> Any:

@@ -19,8 +19,8 @@ from torch import Tensor
 from crossdock.hf._checkpoint import INDEX, WEIGHTS
 from crossdock.hf._families import family_of
 from crossdock.hf._together import patient_ranks_of, together
-from crossdock.hf.experts import ShardedExperts, exchange_of
-from crossdock.nn.parallel import gather_experts
+from crossdock.hf.experts import ShardedExperts, exchange_of, sharded_layers
+from crossdock.nn.parallel import gather_experts, require_gatherable
 
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
@@ -39,6 +39,7 @@ def save_pretrained(
         with together(ranks, "save_pretrained", "give all ranks the same arguments") as facts:
             if unknown := [name for name, value in others.items() if (name, value) != ("safe_serialization", True)]:
                 raise ValueError(f"{unknown[0]} is not an option of a sharded model; give only max_shard_size")
+            require_gatherable(sharded_layers(model)[0])
             files = _plan(model, max_shard_size)
             facts["max_shard_size"] = str(max_shard_size)
             if writes:
@@ -53,8 +54,9 @@ def save_pretrained(
             tensors: dict[str, Tensor] = {}
             for name in names:
                 stored = _stored(model, name)
-                if writes:
-                    tensors.update((key, tensor.to("cpu", copy=True).contiguous()) for key, tensor in stored)
+                with together(ranks, "save_pretrained"):  # The writer is the first to run out of memory.
+                    if writes:
+                        tensors.update((key, tensor.to("cpu", copy=True).contiguous()) for key, tensor in stored)
             with together(ranks, "save_pretrained"):
                 if writes:
                     save_file(tensors, draft / file, metadata={"format": "pt"})

@@ -177,8 +177,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def gather_experts(parameter: Tensor, experts: Sharded) -> Tensor:
-    """On every rank, a copy on the host of one parameter with all experts."""
+def require_gatherable(experts: Sharded) -> None:
     exchange = experts.exchange
     group = exchange.group
     if experts.ids != exchange.local_experts:
@@ -187,6 +186,13 @@ def gather_experts(parameter: Tensor, experts: Sharded) -> Tensor:
         )
     if exchange.size > 1 and (isinstance(group, Group) or _size(group) != exchange.size):
         raise ValueError("the exchange's ranks are not those of a torch.distributed group, so they cannot gather")
+
+
+def gather_experts(parameter: Tensor, experts: Sharded) -> Tensor:
+    """On every rank, a copy on the host of one parameter with all experts."""
+    require_gatherable(experts)
+    exchange = experts.exchange
+    group = exchange.group
     full = torch.empty(exchange.num_experts, *parameter.shape[1:], dtype=parameter.dtype, device="cpu")
     for owner in range(exchange.size):
         ids = exchange.placement.experts_of(owner)

@@ -141,6 +141,8 @@ def _variables(requests: Sequence[str], environment: Mapping[str, str]) -> dict[
         if name in OWN_VARIABLES:
             raise LaunchError(USAGE, f"--env {name}: ray_launch sets that variable itself; leave it out")
         if not has_value and name not in environment:
+            if not name.isupper():  # Perhaps a token, pasted in place of its name.
+                raise LaunchError(USAGE, "--env names no variable that is set here; give NAME or NAME=VALUE")
             raise LaunchError(USAGE, f"--env {name}: it is not set here; set it, or write {name}=VALUE")
         variables[name] = value if has_value else environment[name]
     return variables

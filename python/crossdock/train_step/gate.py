@@ -67,6 +67,9 @@ def _run(flags: argparse.Namespace, outlet: _Outlet, cleanup: contextlib.ExitSta
         mine = session.prepare(flags, job, cleanup)
     except Error as error:
         refusal = error
+    except Exception as error:
+        traceback.print_exc()
+        refusal = Error(f"{type(error).__name__}: {error}")
     try:
         cleanup.enter_context(ranks.joined(job, mine.plan.device if mine else "cpu"))
     except Exception as error:
@@ -75,11 +78,14 @@ def _run(flags: argparse.Namespace, outlet: _Outlet, cleanup: contextlib.ExitSta
     try:
         ranks.fail_together(refusal)
         assert mine is not None
-        report = session.run(mine)
+        places = session.agree(mine)
     except Error as error:
         if error.breaks_exchange:
             raise
         report = Report.of_error(error, job.rank)
+    else:
+        # From here on, an error may be known to one expert-parallel group only, whose ranks must speak for themselves.
+        report = session.train(mine, *places)
     outlet.publish(report, shared=True)
     # torchrun ends all ranks as soon as one fails, so none may leave before rank 0 has spoken.
     ranks.meet()

@@ -70,9 +70,9 @@ def _take_device(plan: Plan, rank: int) -> torch.device:
     return device
 
 
-def run(session: Session) -> Report:
-    """Collective. All ranks reach the same verdict."""
-    job, plan = session.job, session.plan
+def agree(session: Session) -> tuple[list[int], list[int]]:
+    """Collective. Returns each rank's machine and node, or raises the same error on all ranks."""
+    job = session.job
     all_gather = resolve(None, job.timeout).all_gather
     job.require_same_settings(all_gather)
     if job.rank == 0:
@@ -80,7 +80,23 @@ def run(session: Session) -> Report:
     machines, nodes = ranks.gather_places()
     wrong_nodes = job.find_wrong_nodes(all_gather, nodes)
     ranks.fail_together(MismatchError(wrong_nodes) if wrong_nodes else _find_shortage(session, machines))
+    if session.device.type == "cuda":
+        gpus = ranks.gather(str(torch.cuda.get_device_properties(session.device).uuid))
+        ranks.fail_together(find_shared_gpu(gpus))
+    return machines, nodes
 
+
+def find_shared_gpu(gpus: list[str]) -> UnavailableError | None:
+    """NCCL refuses two ranks on one GPU, late and obscurely."""
+    for rank, gpu in enumerate(gpus):
+        if (first := gpus.index(gpu)) != rank:
+            return UnavailableError(f"ranks {first} and {rank} share GPU {gpu}; start one rank for each GPU")
+    return None
+
+
+def train(session: Session, machines: list[int], nodes: list[int]) -> Report:
+    """Collective. All ranks reach the same verdict."""
+    job, plan = session.job, session.plan
     # Each rank draws weights of its own, so that no two experts are alike.
     torch.manual_seed(plan.seed + job.rank)
     backend = megatron_backend if plan.backend == "megatron" else builtin_backend

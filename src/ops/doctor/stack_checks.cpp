@@ -84,8 +84,13 @@ void judgeProvider(const Evidence& evidence, const Providers& providers, const s
 
 void checkProviders(const Evidence& evidence, Result& result) {
   const Library* libfabric = evidence.libraries.find(Role::kLibfabric);
-  if (libfabric == nullptr) return result.skip("libfabric did not load; Crossdock needs it only between nodes");
   const Needs& needs = evidence.needs;
+  const auto giveUp = [&](const std::string& reason) {
+    const auto isVital = [](const auto& need) { return need && need->severity == Severity::kError; };
+    if (!isVital(needs.efa) && !isVital(needs.verbs) && !isVital(needs.tcp)) return result.skip(reason);
+    result.leaveOpen(reason + ", so the provider that is needed is not proven", "run the doctor where libfabric loads");
+  };
+  if (libfabric == nullptr) return giveUp("libfabric, which Crossdock needs between nodes, did not load");
   if (libfabric->taken.version && libfabric->taken.version < Version{{1, 17, 0}}) {
     const auto need = evidence.needFor(*libfabric);
     result.find(need ? need->severity : Severity::kNote,
@@ -98,7 +103,7 @@ void checkProviders(const Evidence& evidence, Result& result) {
                        "run fi_info with FI_LOG_LEVEL=warn to see which provider is at fault");
   }
   if (!answer.first(Field::kError).empty())
-    return result.skip("libfabric cannot be asked: " + answer.first(Field::kError));
+    return giveUp("libfabric cannot be asked: " + answer.first(Field::kError));
 
   const Providers providers(*libfabric, answer);
   result.state("compiled in: " + (providers.compiled.empty() ? "none" : listed(providers.compiled)));

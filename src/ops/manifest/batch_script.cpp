@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "ops/input/environment.hpp"
@@ -111,6 +112,19 @@ std::string gateLines(const Cluster& cluster) {
          stepLine("train-step", cluster.ranksPerNode(), train);
 }
 
+/// Options are judged more narrowly than variables, since --eos-token and --input-key are no secrets.
+bool givesSecret(const std::string& word) {
+  std::string name = word.substr(0, word.find('='));
+  if (name != word && isVariableName(name)) return isSecret(name, word);
+  if (isSecret("", word)) return true;
+  if (name == word && !word.starts_with("--")) return false;
+  std::replace(name.begin(), name.end(), '-', '_');
+  std::replace(name.begin(), name.end(), '.', '_');
+  constexpr std::array kEndings{"__token",  "_hf_token", "_hub_token", "_auth_token", "_access_token",
+                                "_api_key", "_password", "_secret",    "_secret_key"};
+  return std::any_of(kEndings.begin(), kEndings.end(), [&](const char* ending) { return name.ends_with(ending); });
+}
+
 std::string secretLines(const Container& container) {
   std::string lines;
   for (const auto& [name, source] : container.secrets) {
@@ -125,12 +139,8 @@ std::string secretLines(const Container& container) {
 
 std::string batchScript(const Flags& flags, Notes& notes) {
   if (flags.noGates && flags.command.empty()) rejectInput("--no-gates leaves nothing to run; give a command after --");
-  for (const std::string& word : flags.command) {
-    const std::size_t equals = word.find('=');
-    const std::string name = equals == std::string::npos ? "" : word.substr(0, equals);
-    if (isSecret(isVariableName(name) ? name : "", word))
-      rejectInput("the command holds a secret, which the script would store; pass it in a variable, with --secret");
-  }
+  if (std::any_of(flags.command.begin(), flags.command.end(), givesSecret))
+    rejectInput("the command holds a secret, which the script would store; pass it in a variable, with --secret");
   const Container container = containerOf(flags);
   Cluster cluster = clusterOf(flags, container, notes);
   sourceTcpxoScript(cluster, kTcpxoFolderOnVm);

@@ -29,11 +29,15 @@ std::string modelToStage(const Flags& flags, const Container& container) {
   }
   const std::string origin = named->place().describe() + ": policy.model_name";
   if (const auto folder = container.weightsFolder()) {
-    if (flags.model) return checkedModel({*flags.model, "--model"});
     const std::filesystem::path tail = std::filesystem::path(*folder).lexically_relative(container.mount + "/models");
     if (std::distance(tail.begin(), tail.end()) != 2 || *tail.begin() == "..") {
+      if (flags.model) return checkedModel({*flags.model, "--model"});
       named->reject(fmt::format("{} does not say which model it holds; give --model, or use {}/models/OWNER/NAME",
                                 inQuotes(*folder), container.mount));
+    }
+    if (flags.model && *flags.model != tail.string()) {
+      named->reject(fmt::format("--model {} would put other weights in {}; leave out the flag", inQuotes(*flags.model),
+                                inQuotes(*folder)));
     }
     return checkedModel({tail.string(), origin});
   }

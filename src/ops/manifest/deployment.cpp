@@ -45,6 +45,9 @@ std::string newVariable(const Container& container, std::string_view flag, const
   constexpr std::array kOwn{"NNODES",     "NUM_NODES",  "GPUS_PER_NODE",    "RANK",
                             "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"};
   std::string name = word.substr(0, word.find('='));
+  // Tokens such as hf_aB3 are valid names, and would be stored as such.
+  if (name == word && std::any_of(name.begin(), name.end(), [](char c) { return c >= 'a' && c <= 'z'; }))
+    rejectInput(fmt::format("{} takes a variable's name in capitals, never a secret's value", flag));
   if (!isVariableName(name))
     rejectInput(fmt::format("{} must start with a variable's name: letters, digits and underscores", flag));
   if (std::find(kOwn.begin(), kOwn.end(), name) != kOwn.end())

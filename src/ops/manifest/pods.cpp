@@ -11,7 +11,10 @@ namespace {
 bool hasDigest(const std::string& image) { return image.find("@sha256:") != std::string::npos; }
 
 Node variablesOf(const Container& container, std::map<std::string, std::string> values) {
-  for (const auto& [name, value] : container.variables) values[name] = value;
+  for (const auto& [name, value] : container.variables) {
+    // A pod that asks for no GPU must not see those of the node's other pods.
+    if (name != "NVIDIA_VISIBLE_DEVICES" || !values.contains(name)) values[name] = value;
+  }
   Node list = Node::list();
   for (const auto& [name, value] : values) {
     if (!container.secrets.contains(name)) list.add(Node::map({{"name", name}, {"value", withoutExpansion(value)}}));

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "ops/text.hpp"
 
 namespace crossdock::ops::manifest {
@@ -32,8 +34,11 @@ Node tcpxoDaemon(const std::string& image) {
 }  // namespace
 
 void sourceTcpxoScript(Cluster& cluster, const std::string& folder) {
-  if (cluster.profile.fabric == Fabric::kTcpxo && cluster.scripts.empty())
-    cluster.scripts.push_back(folder + "/nccl-env-profile.sh");
+  constexpr const char* kScript = "/nccl-env-profile.sh";
+  const auto isTheScript = [](const std::string& path) { return path.ends_with(kScript); };
+  auto& scripts = cluster.scripts;
+  if (cluster.profile.fabric == Fabric::kTcpxo && std::none_of(scripts.begin(), scripts.end(), isTheScript))
+    scripts.insert(scripts.begin(), folder + kScript);
 }
 
 Node addTcpxo(Pod& pod, const Flags& flags, int gpus) {

@@ -87,17 +87,21 @@ def test_p18_nothing_that_is_pinned_can_move(tmp_path, fakes):
 def test_p20_a_changed_pin_is_no_longer_measured(tmp_path, fakes):
     deploy = copy_of_deploy(tmp_path)
     report = {"format_version": 1, "command": "train_step", "verdict": "PASS", "nodes": 2, "provider": "efa"}
+    report |= {"backend": "megatron", "dispatcher": "flex deepep", "device": "cuda"}
 
     def pins(*words, status=0):
         return run(deploy / "pins.py", *words, env=fakes.env, status=status).stdout
 
-    for change in {"verdict": "FAIL"}, {"nodes": 1}, {"provider": "tcp"}:
-        pins("record", write(tmp_path / "report.json", json.dumps(report | change)), status=1)
+    proves_less = {"verdict": "FAIL", "nodes": 1, "provider": "tcp", "dispatcher": "alltoall", "device": "cpu"}
+    for key, value in proves_less.items():
+        pins("record", write(tmp_path / "report.json", json.dumps(report | {key: value})), status=1)
     assert re.match("not measured: .*\npatch to nemo-rl: .*retired by", pins("status"))
     pins("record", write(tmp_path / "report.json", json.dumps(report)))
     assert pins("status").startswith("measured on ")
     write(deploy / "pins.json", (deploy / "pins.json").read_text().replace("1.48.0", "1.50.0"))
     assert pins("status").startswith("not measured: efa-installer changed after")
+    write(deploy / "tools.txt", "uv==0.0.1\n")
+    assert pins("status").startswith("not measured: efa-installer, tools changed after")
 
 
 def test_p23_the_image_that_is_built_is_gated_pushed_and_named(fakes):
@@ -199,6 +203,7 @@ def test_p21_every_command_of_the_guide_runs(tmp_path, fakes):
     shutil.copytree(DEPLOY, tmp_path / "deploy/nemo-rl")
     fakes.add("docker", PUSH).add("sbatch", 'bash -n "${@: -1}"')
     report = {"format_version": 1, "command": "train_step", "verdict": "PASS", "nodes": 2, "provider": "efa"}
+    report |= {"backend": "megatron", "dispatcher": "flex deepep", "device": "cuda"}
     fakes.add(
         "kubectl", f"case $* in *'-f -') cat ;; *--json) echo '{json.dumps(report)}' ;; get*) echo pod/head ;; esac"
     )

@@ -120,6 +120,7 @@ def test_k1_secrets_are_only_referred_to():
         ["--env", "PROXY=http://me:hush@proxy"],
         ["--env", "hush"],
         ["--secret", "HF_TOKEN=hush"],
+        ["--secret", "hf_hush"],
         ["--image", "docker://me:hush@registry.example.com/a:1"],
     ],
 )
@@ -245,6 +246,8 @@ def test_a3_mega_has_its_daemon_and_defers_to_googles_script():
     assert len(json.loads(annotations["networking.gke.io/interfaces"])) == 9
     assert {"path": "/dev/nvidia7"} in yaml.safe_load(annotations["devices.gke.io/container.tcpxo-daemon"])
     assert "/usr/local/nvidia/lib64/nccl-env-profile.sh" in cluster.main["command"]
+    command = Cluster("a3-mega", "--source", "/site.sh").main["command"]
+    assert command.index("/usr/local/nvidia/lib64/nccl-env-profile.sh") < command.index("/site.sh")
     assert "--source" not in cluster.head["containers"][0]["command"]
     assert not [name for name in variables_of(cluster.worker) if name.startswith("NCCL_")]
 
@@ -329,6 +332,7 @@ def test_a_model_that_goes_by_name_is_staged_in_the_clusters_cache(tmp_path):
         ("/data/weights", [], "give --model"),
         ("--help/x", [], "OWNER/NAME"),
         ("a/b", ["--model", "c/d"], "the recipe would load"),
+        ("/data/models/a/b", ["--model", "c/d"], "would put other weights"),
         ("a/b", ["--revision", "a" * 40], "gets its main branch"),
         ("/data/models/a/b", ["--revision", "main"], "all 40 digits"),
         (None, [], "no policy.model_name"),
@@ -337,3 +341,9 @@ def test_a_model_that_goes_by_name_is_staged_in_the_clusters_cache(tmp_path):
 def test_weights_that_the_job_would_not_find_are_refused(tmp_path, model, words, message):
     recipe = write(tmp_path / "recipe.yaml", yaml.safe_dump({"policy": {"model_name": model}}))
     assert message in refusal(*PREP, "--recipe", recipe, *words)
+
+
+def test_no_variable_shows_gpus_to_the_head():
+    cluster = Cluster("p5en", "--env", "NVIDIA_VISIBLE_DEVICES=all")
+    assert variables_of(cluster.head)["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert variables_of(cluster.worker)["NVIDIA_VISIBLE_DEVICES"] == "all"

@@ -132,6 +132,9 @@ def test_text_stays_text(tmp_path, fakes, submit):
         (["--name", "a\n#SBATCH --nodes=9"], "small letters"),
         (["--mount", "/a,/etc"], "absolute path"),
         (["--", "env", "HF_TOKEN=hush", "train"], "holds a secret"),
+        (["--", "train", "--hf-token=hush"], "holds a secret"),
+        (["--", "train", "--token", "hush"], "holds a secret"),
+        (["--", "train", "logger.api_key=hush"], "holds a secret"),
     ],
 )
 def test_bad_options_are_refused(words, message):

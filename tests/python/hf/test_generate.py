@@ -73,6 +73,19 @@ def test_ranks_without_prompts(run_ranks, device):
     run_ranks(work, 3)
 
 
+def test_a_finished_rank_serves_passes_under_autocast(run_ranks, device):
+    def work(world):
+        _, model = pair(world)
+        inputs, autocast = batch(0, world.device), torch.autocast(torch.device(world.device).type, torch.bfloat16)
+        with torch.no_grad(), autocast:
+            wanted = model(**inputs).logits
+        with crossdock.hf.join(model), autocast:
+            for _ in range(world.rank):
+                assert torch.equal(model(**inputs).logits, wanted)
+
+    run_ranks(work, 2)
+
+
 def test_an_error_on_one_rank_raises_on_all(run_ranks):
     """Rank 0 is decoding, rank 1 fails, and rank 2 has finished."""
 
@@ -81,6 +94,9 @@ def test_an_error_on_one_rank_raises_on_all(run_ranks):
 
         def late(ids, scores):
             return scores if ids.shape[1] < 9 else 1 / 0
+
+        def local_error(*_):
+            raise crossdock.UnavailableError("no such device")
 
         def between_layers(*_):
             raise MemoryError("no room")
@@ -94,6 +110,7 @@ def test_an_error_on_one_rank_raises_on_all(run_ranks):
         expect("no_such_option", no_such_option=1)
         expect("IndexError", input_ids=torch.full((2, 6), VOCABULARY))
         expect("ZeroDivisionError", logits_processor=[late])
+        expect("no such device", logits_processor=[local_error])
         expect("assistant_early_exit", assistant_early_exit=1)
         expect("assistant_model is sharded", assistant_model=model)
         if world.rank == 1:

@@ -80,6 +80,7 @@ def test_the_cause_comes_first_and_its_consequences_take_one_line():
         ("--nodes 1 --time-limit nan -- x", {}, "--time-limit: 'nan'"),
         ("--nodes 1 --env RANK=1 -- x", {}, "sets that variable itself"),
         ("--nodes 1 --env ABSENT -- x", {}, "it is not set here"),
+        ("--nodes 1 --env hf_hush -- x", {}, "^--env names no variable that is set here; give NAME or NAME=VALUE$"),
         ("--nodes 1 --env =1 -- x", {}, "NAME or NAME=VALUE"),
         ("--nodes 1 -- /bin/torchrun x", {}, "starts the ranks itself"),
     ],

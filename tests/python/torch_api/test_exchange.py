@@ -158,6 +158,8 @@ def test_bad_input_on_one_rank_raises_on_all(run_ranks):
         tracked = given.x.clone().requires_grad_()
         changed = ex.dispatch(tracked, given.ids, weights=given.weights)
         changed.weights.mul_(2)
+        stray = copy.copy(got.route)
+        stray._handle, stray._tables = stray._handle.clone(), None
         to_dispatch = {"x": given.x, "expert_ids": given.ids}
         to_combine = {"rows": got.rows, "route": got.route}
         cases = [
@@ -175,7 +177,7 @@ def test_bad_input_on_one_rank_raises_on_all(run_ranks):
             ("dispatch", {"layout": "token"}, "layout"),
             ("dispatch", {"capacty": 4}, "capacty is not an option"),
             ("combine", {"route": got}, "route has type Dispatched"),
-            ("combine", {"route": copy.deepcopy(got.route)}, "route is a copy"),
+            ("combine", {"route": stray}, "route is a copy"),
             ("combine", {"rows": got.rows[1:]}, "rows has"),
             ("combine", {"biases": [None]}, "biases"),
             ("combine", {"biases": tracked[None]}, "biases has type Tensor"),

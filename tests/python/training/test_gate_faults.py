@@ -14,7 +14,7 @@ import torch
 
 import deep_ep
 from crossdock.engine import Engine
-from crossdock.train_step import nccl_log, training, transport
+from crossdock.train_step import nccl_log, session, training, transport
 from crossdock.train_step.flags import parse_flags
 from crossdock.train_step.gate import run_gate
 
@@ -108,6 +108,20 @@ def test_mismatched_dispatchers(run_ranks):
     error = error_of(report, 1)
     assert (error["kind"], error["ranks"]) == ("mismatch", [2])
     assert "dispatcher: rank 2 has alltoall (MOE_DISPATCHER), but rank 0 has flex" in error["message"]
+
+
+def test_a_crash_while_one_rank_prepares_is_reported_by_all(run_ranks):
+    def fault(world):
+        crash = mock.patch.object(session, "make_plan", side_effect=OSError("libcuda is broken"))
+        return crash if world.rank == 1 else contextlib.nullcontext()
+
+    error = error_of(run(run_ranks, [2], fault=fault), 1)
+    assert (error["message"], error["ranks"]) == ("rank 1: OSError: libcuda is broken", [1])
+
+
+def test_ranks_that_share_a_gpu_are_refused():
+    assert session.find_shared_gpu(["a", "b"]) is None
+    assert "ranks 0 and 2 share GPU a" in str(session.find_shared_gpu(["a", "b", "a"]))
 
 
 def without(module, attribute):
