@@ -85,7 +85,7 @@ def _run(flags: argparse.Namespace, outlet: _Outlet, cleanup: contextlib.ExitSta
         report = Report.of_error(error, job.rank)
     else:
         # From here on, an error may be known to one expert-parallel group only, whose ranks must speak for themselves.
-        report = session.train(mine, *places)
+        report = session.run(mine, *places)
     outlet.publish(report, shared=True)
     # torchrun ends all ranks as soon as one fails, so none may leave before rank 0 has spoken.
     ranks.meet()

@@ -94,7 +94,7 @@ def find_shared_gpu(gpus: list[str]) -> UnavailableError | None:
     return None
 
 
-def train(session: Session, machines: list[int], nodes: list[int]) -> Report:
+def run(session: Session, machines: list[int], nodes: list[int]) -> Report:
     """Collective. All ranks reach the same verdict."""
     job, plan = session.job, session.plan
     # Each rank draws weights of its own, so that no two experts are alike.

@@ -154,6 +154,8 @@ TEST(DoctorImage, EfaMustBeCompiledInButNeedsNoDevice) {
   EXPECT_TRUE(
       anyMatches(aboutLibraries("FAKE_FABRIC=efa"), "error providers: * without the efa provider, but --image"));
   EXPECT_EQ(joined(aboutLibraries("FAKE_FABRIC=efa | --profile roce"), "\n"), "");
+  EXPECT_TRUE(anyMatches(aboutLibraries("/lib/libfabric.so.1<text | CROSSDOCK_LIBFABRIC=~/lib/libfabric.so.1"),
+                         "unverified providers: * did not load"));
 }
 
 TEST(DoctorReport, TheManualListsEveryCheck) {

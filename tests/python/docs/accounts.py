@@ -63,6 +63,8 @@ COMMANDS = {
     r"mpirun -n 2 .*mpi.json$": Run(given=_BASELINE),
     r"mpirun -np 8 crossdock": Run(given="mpirun"),
     r"make (demo|test|test-cluster|lint|sanitize)$": RunBy(".ci/run"),
+    r"make soak": RunBy("tests/soak/CMakeLists.txt", "add_test"),
+    r"(make fuzz|build/tests/fuzz/)": RunBy("tests/fuzz/CMakeLists.txt", "add_test"),
     r"(make bench( |$)|bench/run.py)": RunBy(".ci/run", "bench/run.py --smoke"),
     r"scripts/install-packages": RunBy(".ci/run", "scripts/install-packages build"),
     r"pip (install '?\.|uninstall deep_ep)": RunBy("scripts/test-wheel", "./source ./source/python/deep_ep_compat"),

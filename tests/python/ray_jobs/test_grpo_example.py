@@ -1,6 +1,7 @@
 """The example as a user runs it."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -53,3 +54,17 @@ def test_a_bad_step_ends_the_run(figures):
 def test_bad_options_are_refused_before_ray_starts(arguments, capsys):
     assert train.main(arguments.split()) == 64
     assert arguments.split()[0] in capsys.readouterr().err
+
+
+def test_an_empty_address_does_not_mean_a_local_ray(capsys):
+    assert train.main(["--address", ""]) == 64
+    assert "--address is empty" in capsys.readouterr().err
+
+
+def test_an_address_at_which_nothing_answers(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        address = f"127.0.0.1:{mute.getsockname()[1]}"
+        command = [sys.executable, train.__file__, "--address", address, "--join-timeout", "1", "--out", tmp_path]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 4
+    assert f"no Ray cluster answered at {address}" in ended.stderr
