@@ -102,8 +102,7 @@ void checkProviders(const Evidence& evidence, Result& result) {
     return result.find(Severity::kError, "asking libfabric for its providers " + answer.cause,
                        "run fi_info with FI_LOG_LEVEL=warn to see which provider is at fault");
   }
-  if (!answer.first(Field::kError).empty())
-    return giveUp("libfabric cannot be asked: " + answer.first(Field::kError));
+  if (!answer.first(Field::kError).empty()) return giveUp("libfabric cannot be asked: " + answer.first(Field::kError));
 
   const Providers providers(*libfabric, answer);
   result.state("compiled in: " + (providers.compiled.empty() ? "none" : listed(providers.compiled)));

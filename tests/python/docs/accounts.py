@@ -48,6 +48,7 @@ COMMANDS = {
     r"(kubectl |on_head)": Needs("Kubernetes"),
     r"\w+=\$\(deploy/nemo-rl/build-image ": Needs("a Docker engine"),
     r"deploy/nemo-rl/pins.py record": Needs("the report of a gate that passed on GPUs"),
+    r"uv run --locked --extra mcore": Needs("NeMo-RL's project"),
     r"make (test|bench)-gpu": Needs("a GPU"),
     r"(export NNODES=|python .*(--address auto|ray_launch .*aws-efa))": Needs("a Ray cluster"),
     r"CROSSDOCK_LIBFABRIC=/path/": Needs("a second libfabric"),

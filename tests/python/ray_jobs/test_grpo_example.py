@@ -1,6 +1,7 @@
 """The example as a user runs it."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -65,6 +66,7 @@ def test_an_address_at_which_nothing_answers(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = f"127.0.0.1:{mute.getsockname()[1]}"
         command = [sys.executable, train.__file__, "--address", address, "--join-timeout", "1", "--out", tmp_path]
-        ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        environment = {**os.environ, "RAY_AUTH_MODE": "disabled"}
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=120, env=environment)
     assert ended.returncode == 4
     assert f"no Ray cluster answered at {address}" in ended.stderr
