@@ -149,7 +149,8 @@ def node_suite(bench: Bench) -> Table:
         table.add_speedup("speed over MPI", shape, exact, mpi, 1.7 if shape.layout == "expert" else 2.1)
         table.add_speedup("the same, nested, from ordinary memory", shape, ordinary, mpi, 1.2)
     shape = Shape(1, 2048, "rank")
-    table.add_speedup("speed over MPI", shape, *bench.race(ONE_NODE, shape, "exact", "mpi"), 5)
+    exact, mpi = bench.race(ONE_NODE, shape, "exact", "mpi")
+    table.add_speedup("speed over MPI", shape, exact, mpi, 5)
     return table
 
 

@@ -29,7 +29,7 @@ class Actor:
         from trainer import Trainer
 
         torch.set_num_threads(1)
-        store = dist.TCPStore(host, port, self._size, self._rank == 0, _TIMEOUT, master_listen_fd=self._listener)
+        store = dist.TCPStore(host, port, self._size, self._rank == 0, _TIMEOUT, master_listen_fd=self._listener)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=self._rank, world_size=self._size, timeout=_TIMEOUT)
         self._trainer = Trainer(settings)
 

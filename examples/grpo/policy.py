@@ -30,7 +30,7 @@ def build(seed: int) -> Any:
         eos_token_id=task.STOP,
     )
     torch.manual_seed(seed)
-    model: Any = Qwen3MoeForCausalLM(config)  # type: ignore[no-untyped-call]
+    model: Any = Qwen3MoeForCausalLM(config)
     model.lm_head.weight.data *= 0.1  # At first all replies are about equally likely, so that all get tried.
     for layer in model.model.layers:
         _steady(layer.mlp.gate)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-import crossdock.hf
 import objective
 import policy
 import task
@@ -19,6 +18,7 @@ import torch.distributed as dist
 from settings import Settings
 from torch import Tensor
 
+import crossdock.hf
 import crossdock.nn
 
 

@@ -36,7 +36,7 @@ def hold_eagerly(payload: object) -> Tensor:
             handle, box = _spares.pop()
         except IndexError:
             # They serve later calls too, so this call's modes must neither see nor shape them.
-            with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.inference_mode(False):  # type: ignore[attr-defined]
+            with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
                 _spares.extend([(handle := blank(), handle.untyped_storage().__dict__) for _ in range(_BATCH)])
         else:
             box["crossdock"] = payload

@@ -91,8 +91,8 @@ def _all_to_all_single(
     output: Tensor, rows: Tensor, output_split_sizes: Any = None, input_split_sizes: Any = None, **options: Any
 ) -> Any:
     """Megatron converts the sizes only as it copies them from a GPU."""
-    sizes = (each.tolist() if isinstance(each, Tensor) else each for each in (output_split_sizes, input_split_sizes))
-    return dist.all_to_all_single(output, rows, *sizes, **options)
+    received, sent = (n.tolist() if isinstance(n, Tensor) else n for n in (output_split_sizes, input_split_sizes))
+    return dist.all_to_all_single(output, rows, received, sent, **options)
 
 
 def _torch_without_gpu() -> ModuleType:

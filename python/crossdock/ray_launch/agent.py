@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from crossdock.ray_launch.variables import OWN_VARIABLES
 
@@ -108,7 +108,8 @@ class Agent:
         self._pipes.unregister(pipe)
         os.close(pipe)
         if kind == _REPORT:
-            report = json.loads(data) if data else {"status": None, "stopped": False, "ended": time.monotonic()}
+            unreported = {"status": None, "stopped": False, "ended": time.monotonic()}
+            report: dict[str, Any] = json.loads(data) if data else unreported
             news.endings.append((rank, report["status"], report["stopped"], report["ended"]))
             self._running -= 1
 

@@ -35,7 +35,8 @@ def build(plan: Plan, device: torch.device, timeout: float) -> Trainee:
 
 def _own_group(groups: list[range], timeout: float) -> dist.ProcessGroup:
     members = [list(ranks) for ranks in groups]
-    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(members, timedelta(seconds=timeout))[0]
+    group = dist.new_subgroups_by_enumeration(members, timedelta(seconds=timeout))[0]
+    assert isinstance(group, dist.ProcessGroup)  # Every rank is in one of the groups.
     return group
 
 

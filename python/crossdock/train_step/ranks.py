@@ -28,7 +28,7 @@ def joined(job: Job, device: str) -> Iterator[None]:
     missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
     if job.ranks > 1 and missing:
         raise InvalidArgumentError(f"rank {job.rank} lacks {' and '.join(missing)}; start the gate with torchrun")
-    store = dist.HashStore() if job.ranks == 1 else None
+    store = dist.HashStore() if job.ranks == 1 else None  # type: ignore[attr-defined]
     timeout = timedelta(seconds=job.timeout)
     dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.ranks, timeout=timeout)
     try:
