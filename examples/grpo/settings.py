@@ -22,6 +22,7 @@ class Settings:
     ratio_clip_max: float = 0.2
     #: Above 1. Caps the loss of a token with a negative advantage A at -A times this.
     ratio_clip_c: float | None = None
-    kl_penalty: float = 0.01
+    #: The reference is almost uniform, so this keeps replies varied. With less, some prompts settle on a wrong one.
+    kl_penalty: float = 0.3
     #: Weighs each token's clipped loss by exp(prev - gen).
     importance_correction: bool = False

@@ -46,7 +46,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--nodes", type=int, default=2, help="workers to spread the experts over (default: 2)")
     add("--ranks-per-node", type=int, default=1, help="actors on each (default: 1)")
     add("--join-timeout", type=float, default=300, help="seconds to wait for the workers and actors (default: 300)")
-    add("--steps", type=int, default=150, help="default: 150")
+    add("--steps", type=int, default=240, help="default: 240")
     add("--seed", type=int, default=0, help="default: 0")
     add("--generator-dtype", choices=["float32", "bfloat16"], default="float32", help="default: float32")
     add("--importance-correction", action="store_true", help="correct for the generator's other probabilities")

@@ -17,7 +17,7 @@ def advantages(rewards):
     return result
 
 
-def token_loss(cur, prev, gen, ref, advantage, low=0.2, high=0.2, cap=None, beta=0.01, correct=False):
+def token_loss(cur, prev, gen, ref, advantage, low=0.2, high=0.2, cap=None, beta=0.3, correct=False):
     """The loss, and its derivative by `cur`, worked out by hand."""
     ratio = math.exp(cur - prev)
     if advantage > 0 and ratio > 1 + high:

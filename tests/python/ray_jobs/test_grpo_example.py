@@ -19,7 +19,7 @@ from .processes import EXAMPLE, in_session, wait_until  # noqa: E402
 
 
 def test_a_short_run_on_a_local_ray_learns_on_two_nodes(tmp_path):
-    command = [sys.executable, EXAMPLE / "train.py", "--steps", "60", "--require-reward", "0.25"]
+    command = [sys.executable, EXAMPLE / "train.py", "--steps", "80", "--require-reward", "0.25"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=tmp_path, text=True, start_new_session=True, **pipes) as example:
         try:
@@ -33,7 +33,7 @@ def test_a_short_run_on_a_local_ray_learns_on_two_nodes(tmp_path):
     assert "Rank 1: experts 4, 5, 6, 7, sent" in output
     out = tmp_path / "build" / "grpo"
     history = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    assert [figures["step"] for figures in history] == list(range(1, 61))
+    assert [figures["step"] for figures in history] == list(range(1, 81))
     assert history[0]["reward"] < 0.1
     assert sum(figures["reward"] for figures in history[-10:]) / 10 > 0.25
     assert all(1 <= figures["token_mult_prob_error"] < 1.05 for figures in history)
