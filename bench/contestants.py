@@ -171,7 +171,9 @@ def _workload(shape: Shape, iterations: int) -> list[str]:
     return [word for name, value in options.items() for word in (f"--{name}", str(value))]
 
 
-def run_crossdock(build: Path, cluster: Cluster, shape: Shape, iterations: int, options: Sequence[str]) -> Report:
+def run_crossdock(
+    build: Path, cluster: Cluster, shape: Shape, iterations: int, options: Sequence[str], trace: str | None = None
+) -> Report:
     program = [str(build / "crossdock"), "bench", "--json", *_workload(shape, iterations), *options]
     port = _free_port()
     job = {
@@ -186,6 +188,8 @@ def run_crossdock(build: Path, cluster: Cluster, shape: Shape, iterations: int, 
     }
     if len(cluster.nodes) > 1:
         job["CROSSDOCK_PROVIDER"] = "tcp"
+    if trace is not None:
+        job["CROSSDOCK_TRACE"] = trace
     cpus = cores()
     commands: list[tuple[list[str], dict[str, str]]] = []
     for index, node in enumerate(cluster.nodes):

@@ -12,6 +12,7 @@ import os
 import signal
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -297,6 +298,18 @@ def balance_suite(bench: Bench) -> Table:
     return table
 
 
+def trace_suite(bench: Bench) -> Table:
+    table = Table("With CROSSDOCK_TRACE, two ranks", "Without")
+    for shape in (Shape(1, 2048, "rank"), Shape(128, 2048)):
+        (plain,) = bench.entrants(ONE_NODE, shape, "exact")
+        job = (bench.build, ONE_NODE, *bench.sized(ONE_NODE, shape), CROSSDOCK_OPTIONS["exact"])
+        with tempfile.TemporaryDirectory() as folder:
+            traced = partial(run_crossdock, *job, trace=folder)
+            on, off = map(time_of, bench.take_turns(f"{shape}: traced, untraced", [traced, plain]))
+        table.add("time", shape, show_time(on), show_time(off), on / off)
+    return table
+
+
 SUITES = {
     "node": node_suite,
     "memory": memory_suite,
@@ -307,6 +320,7 @@ SUITES = {
     "megatron": megatron_suite,
     "generate": generate_suite,
     "balance": balance_suite,
+    "trace": trace_suite,
 }
 
 
