@@ -28,13 +28,14 @@ struct NoFill : std::allocator<T> {
     using other = NoFill<U>;
   };
 #ifndef CROSSDOCK_ASAN  // Spare blocks would hide overruns and stale pointers from it.
+  static constexpr std::size_t kBytes = sizeof(T);  // NOLINT(bugprone-sizeof-expression): some tables hold pointers.
   [[nodiscard]] T* allocate(std::size_t count) {
-    if (!SpareBlocks::keeps(count * sizeof(T))) return std::allocator<T>::allocate(count);
-    return static_cast<T*>(spareBlocks.take(count * sizeof(T)));
+    if (!SpareBlocks::keeps(count * kBytes)) return std::allocator<T>::allocate(count);
+    return static_cast<T*>(spareBlocks.take(count * kBytes));
   }
   void deallocate(T* memory, std::size_t count) {
-    if (!SpareBlocks::keeps(count * sizeof(T))) return std::allocator<T>::deallocate(memory, count);
-    spareBlocks.give(memory, count * sizeof(T));
+    if (!SpareBlocks::keeps(count * kBytes)) return std::allocator<T>::deallocate(memory, count);
+    spareBlocks.give(memory, count * kBytes);
   }
 #endif
   template <typename U>

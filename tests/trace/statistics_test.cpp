@@ -22,7 +22,7 @@ constexpr int kTopk = 3;
 /// Any rank can work out any other's. Ranks differ in their number of tokens, and slots may be empty or repeat.
 Tensor idsOf(int rank) {
   std::mt19937 random(rank);
-  const Tensor ids = Tensor::empty(DType::kInt32, 5 + 9 * rank, kTopk);
+  Tensor ids = Tensor::empty(DType::kInt32, 5 + 9 * rank, kTopk);
   std::generate_n(ids.row<int>(0), ids.rows * kTopk, [&] { return static_cast<int>(random() % (kExperts + 1)) - 1; });
   return ids;
 }

@@ -77,6 +77,7 @@ class Child {
 
  private:
   /// Never unwinds into the parent's stack, of which it has a copy.
+  // NOLINTNEXTLINE(bugprone-exception-escape): terminating is the point; the parent reports the crash.
   [[noreturn]] static void live(pid_t parent, int pipe, const std::function<Outcome()>& work) noexcept {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent) _exit(1);

@@ -121,6 +121,7 @@ TEST(BalanceCommand, RefusesBadInputAndLeavesTheOutputAlone) {
 
 TEST(PlacementFile, NamesTheLineAndTheCause) {
   const std::string one = R"({"layer": 1, "rank_of_expert": [0, 1, 0]})";
+  const std::string oneAnd = one + ",";
   const std::string unnamed = R"({"rank_of_expert": [1, 1, 0]})";
   EXPECT_EQ(ownersIn(TempFile("\xef\xbb\xbf// ours\r\n" + placementText(unnamed + ",")).path(), "any"), "110");
   for (const auto& bad : std::vector<std::pair<std::string, std::string>>{
@@ -130,8 +131,8 @@ TEST(PlacementFile, NamesTheLineAndTheCause) {
            {placementText(""), "there are 0 placements"},
            {placementText(R"({"rank_of_expert": [0, 1]})"), R"(line 2: "rank_of_expert" has 2 values)"},
            {placementText(R"({"rank_of_expert": [0, 1, 2]})"), R"(is "2"; give a whole number from 0 to 1)"},
-           {placementText(one + "," + one), R"(layer "1" has two placements)"},
-           {placementText(one + "," + unnamed), "has no layer"},
+           {placementText(oneAnd + one), R"(layer "1" has two placements)"},
+           {placementText(oneAnd + unnamed), "has no layer"},
            {placementText(one), R"(has no layer "5"; give one of these as the layer: "1")"},
        }) {
     EXPECT_TRUE(contains(errorOf([&] { ownersIn(TempFile(bad.first).path(), "5"); }), bad.second));
