@@ -23,7 +23,7 @@ TARGETS ?=
 options = -DCROSSDOCK_BUILD_TESTS=$(1) -DCROSSDOCK_BUILD_BENCH=$(2) -DCROSSDOCK_BUILD_PYTHON=$(3) $(CMAKE_FLAGS)
 interpreter = -DPython_EXECUTABLE="$$(cd "$(VENV)" && pwd)/bin/python"
 
-.PHONY: test-gpu bench-gpu demo test test-wheel test-cluster sanitize soak fuzz lint bench
+.PHONY: test-gpu bench-gpu demo test test-wheel test-cluster sanitize sanitize-build soak fuzz lint bench
 .NOTPARALLEL:
 # Otherwise every process compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -53,8 +53,12 @@ test-cluster:
 	scripts/build "$(BUILD)" $(call options,ON,OFF,OFF)
 	tests/cluster/run "$(BUILD)"
 
-sanitize:
+sanitize-build:
 	@scripts/install-packages build test
+	scripts/sanitize "$(BUILD)-asan" address,undefined --build-only
+	scripts/sanitize "$(BUILD)-tsan" thread --build-only
+
+sanitize: sanitize-build
 	scripts/sanitize "$(BUILD)-asan" address,undefined
 	scripts/sanitize "$(BUILD)-tsan" thread
 

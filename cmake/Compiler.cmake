@@ -11,6 +11,8 @@ if(CROSSDOCK_WERROR)
 endif()
 if(CROSSDOCK_SANITIZE)
   add_compile_options(-fsanitize=${CROSSDOCK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # The instrumentation makes GCC see uninitialised strings in empty optionals.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_link_options(-fsanitize=${CROSSDOCK_SANITIZE})
 endif()
 
