@@ -27,7 +27,7 @@ struct NoFill : std::allocator<T> {
   struct rebind {
     using other = NoFill<U>;
   };
-#ifndef CROSSDOCK_ASAN  // Spare blocks would hide overruns and stale pointers from it.
+#ifndef CROSSDOCK_ASAN                              // Spare blocks would hide overruns and stale pointers from it.
   static constexpr std::size_t kBytes = sizeof(T);  // NOLINT(bugprone-sizeof-expression): some tables hold pointers.
   [[nodiscard]] T* allocate(std::size_t count) {
     if (!SpareBlocks::keeps(count * kBytes)) return std::allocator<T>::allocate(count);
