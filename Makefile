@@ -4,7 +4,7 @@
 #   make test           run the C++ and Python tests, ruff and mypy; leaves both Python distributions in .venv
 #   make test-wheel     install the last commit as a wheel and from git, outside the checkout, and run the example
 #   make test-cluster   run the tests that need network namespaces (root)
-#   make sanitize       run the core's tests under ASan and UBSan, then under TSan
+#   make sanitize       run the core's tests under ASan and UBSan, then under TSan; SKIP=REGEX leaves some out
 #   make soak           check a million random calls and 200 kills; SOAK="--seed 2" passes options (docs/testing.md)
 #   make fuzz           fuzz every parser under libFuzzer; EFFORT=100 runs longer, and TARGETS="yaml csv" picks some
 #   make lint           check formatting and run the static analysers
@@ -15,6 +15,7 @@ VENV ?= .venv
 CMAKE_FLAGS ?=
 SUITE ?=
 ROUNDS ?= 5
+SKIP ?=
 SOAK ?=
 EFFORT ?= 10
 TARGETS ?=
@@ -59,8 +60,8 @@ sanitize-build:
 	scripts/sanitize "$(BUILD)-tsan" thread --build-only
 
 sanitize: sanitize-build
-	scripts/sanitize "$(BUILD)-asan" address,undefined
-	scripts/sanitize "$(BUILD)-tsan" thread
+	scripts/sanitize "$(BUILD)-asan" address,undefined $(if $(SKIP),--exclude-regex "$(SKIP)")
+	scripts/sanitize "$(BUILD)-tsan" thread $(if $(SKIP),--exclude-regex "$(SKIP)")
 
 soak:
 	@scripts/install-packages build test
