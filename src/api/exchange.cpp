@@ -7,6 +7,7 @@
 #include "exchange/engine.hpp"
 #include "exchange/shrink.hpp"
 #include "exchange/tensors.hpp"
+#include "plan/spare_blocks.hpp"
 
 namespace crossdock {
 namespace {
@@ -159,6 +160,7 @@ Tensor Exchange::emptyFor(const Route& route, DType dtype, std::int64_t cols) {
 }
 
 std::size_t Exchange::trim() {
+  plan::spareBlocks.clear();
   return engine().device() != nullptr ? engine().device()->trim() : engine().heap().trim();
 }
 

@@ -43,6 +43,18 @@ class SpareBlocks {
     ::operator delete(memory);
   }
 
+  /// Frees every block, unless another thread is here just now. Returns the bytes freed.
+  std::size_t clear() {
+    std::size_t freed = 0;
+    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
+      for (const Block& block : std::exchange(blocks_, {})) {
+        ::operator delete(block.memory);
+        freed += block.bytes;
+      }
+    }
+    return freed;
+  }
+
  private:
   struct Block {
     void* memory;

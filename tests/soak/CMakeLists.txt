@@ -3,7 +3,9 @@ target_compile_options(crossdock_soak PRIVATE -O0)
 target_link_libraries(crossdock_soak PRIVATE crossdock_core_helpers fmt::fmt)
 
 add_test(NAME Soak.AShortOnePasses COMMAND crossdock_soak --calls 4000 --kills 5)
-set_tests_properties(Soak.AShortOnePasses PROPERTIES LABELS soak TIMEOUT 300)
+# This round has batches large enough to leave spare tables behind.
+add_test(NAME Soak.SpareTablesAreNoLeak COMMAND crossdock_soak --round 6)
+set_tests_properties(Soak.AShortOnePasses Soak.SpareTablesAreNoLeak PROPERTIES LABELS soak TIMEOUT 300)
 
 # The soak must fail, and say why. Those plants that it has to wait for get little patience.
 function(crossdock_plant fault patience finding)

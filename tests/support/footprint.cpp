@@ -7,6 +7,8 @@
 #include <iterator>
 #include <string>
 
+#include "plan/spare_blocks.hpp"
+
 namespace crossdock::test {
 
 Footprint Footprint::measure() {
@@ -19,6 +21,7 @@ Footprint Footprint::measure() {
   }
   if (kSanitized) return now;
 
+  plan::spareBlocks.clear();  // A bounded cache, whose filling would look like a leak.
   const auto allocator = mallinfo2();
   now.allocatedBytes = static_cast<std::int64_t>(allocator.uordblks + allocator.hblkhd);
   malloc_trim(0);

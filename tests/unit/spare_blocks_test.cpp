@@ -23,6 +23,15 @@ TEST(SpareBlocks, ServeTheNextTableOfLikeSizeOnce) {
   for (void* block : {larger, alike, another}) ::operator delete(block);
 }
 
+TEST(SpareBlocks, AreAllFreedByClear) {
+  SpareBlocks spares;
+  for (const std::size_t bytes : {SpareBlocks::kLeastBytes + 1, SpareBlocks::kMostBytes}) {
+    spares.give(spares.take(bytes), bytes);
+  }
+  EXPECT_EQ(spares.clear(), 2 * SpareBlocks::kLeastBytes + SpareBlocks::kMostBytes);
+  EXPECT_EQ(spares.clear(), 0U);
+}
+
 TEST(SpareBlocks, KeepTheNewest) {
   static SpareBlocks spares;
   std::vector<void*> blocks(SpareBlocks::kBlocks + 3);
