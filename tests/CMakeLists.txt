@@ -15,7 +15,7 @@ function(crossdock_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES LABELS ${arg_LABEL} TIMEOUT 300 ${environment})
 endfunction()
 
-foreach(folder support unit device net job core layer trace ops)
+foreach(folder support unit device net job core layer trace tools)
   add_subdirectory(${folder})
 endforeach()
 if(CROSSDOCK_HAS_CUDA)

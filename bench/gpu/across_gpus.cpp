@@ -3,8 +3,8 @@
 #include <numeric>
 #include <optional>
 
+#include "common/ranks/gather.hpp"
 #include "link/nccl.hpp"
-#include "ops/launch/gather.hpp"
 #include "rig.hpp"
 
 namespace crossdock::bench {
@@ -51,7 +51,7 @@ std::string measureAcrossGpus(const GpuOptions& options, const Group& group) {
   try {
     if (options.nccl != "none") {
       nccl.emplace(options.nccl);
-      nccl->join(ops::gather(group, group.rank == 0 ? nccl->makeId() : Nccl::Id{}).front(), group.rank, group.size,
+      nccl->join(tools::gather(group, group.rank == 0 ? nccl->makeId() : Nccl::Id{}).front(), group.rank, group.size,
                  true);
       note = nccl->name() + " only moves a row for each selection there and back; it does not plan, pack or sum.";
     }

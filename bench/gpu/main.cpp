@@ -9,24 +9,24 @@
 
 #include "bench.hpp"
 #include "cuda/driver/gpu.hpp"
-#include "ops/launch/local_ranks.hpp"
+#include "measure/launch/local_ranks.hpp"
 
 namespace crossdock::bench {
 namespace {
 
-using ops::ExitCode;
+using tools::ExitCode;
 
 constexpr std::chrono::seconds kTimeLimit{280};
 
 /// Runs `measure` in fresh processes, and returns rank 0's text. This one must stay clear of CUDA, so that it can fork.
 std::string onRanks(int ranks, const std::function<std::string(const Group&)>& measure) {
   static const auto kDeadline = std::chrono::steady_clock::now() + kTimeLimit;
-  const ops::LocalResult result = ops::runLocalRanks(ranks, kTimeLimit.count(), kDeadline, [&](const Group& group) {
-    return ops::Report{.exit = ExitCode::kPass, .text = measure(group)};
+  const tools::LocalResult result = tools::runLocalRanks(ranks, kTimeLimit.count(), kDeadline, [&](const Group& group) {
+    return tools::Report{.exit = ExitCode::kPass, .text = measure(group)};
   });
   if (!result.outcome) throw Error(ErrorCode::kTimeout, fmt::format("not done after {} s", kTimeLimit.count()));
   if (const auto* error = std::get_if<Error>(&*result.outcome)) throw *error;
-  return std::get<ops::Report>(*result.outcome).text;
+  return std::get<tools::Report>(*result.outcome).text;
 }
 
 std::string describeMachine() {
@@ -73,6 +73,6 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "crossdock-bench-gpu: %s\n", exception.what());
     const auto* error = dynamic_cast<const Error*>(&exception);
     const bool unavailable = error != nullptr && error->code() == ErrorCode::kUnavailable;
-    return static_cast<int>(unavailable ? ops::ExitCode::kUnavailable : ops::ExitCode::kFail);
+    return static_cast<int>(unavailable ? tools::ExitCode::kUnavailable : tools::ExitCode::kFail);
   }
 }

@@ -7,7 +7,7 @@
 #include <memory>
 #include <numeric>
 
-#include "ops/launch/gather.hpp"
+#include "common/ranks/gather.hpp"
 
 namespace crossdock::bench {
 namespace {
@@ -48,7 +48,7 @@ double Rig::time(const test::Graph& graph) const {
     CROSSDOCK_CU(cuEventSynchronize, end.get());
     float milliseconds = 0;
     CROSSDOCK_CU(cuEventElapsedTime, &milliseconds, start.get(), end.get());
-    return std::ranges::max(ops::gather(group_, 1e3 * milliseconds / replays));
+    return std::ranges::max(tools::gather(group_, 1e3 * milliseconds / replays));
   };
 
   const double first = timeBatch(1);
@@ -99,7 +99,7 @@ RoundTrip::RoundTrip(const Rig& rig, std::int64_t tokens, std::int64_t hidden)
   ids_ = cuda::copyTo(rig.device(), ids);
   weights_ = cuda::copyTo(rig.device(), Tensor::view(weights.data(), DType::kFP32, tokens, kTopk));
   drawTokens();
-  const std::vector<std::int64_t> matrix = ops::gatherArrays(group, rowsTo_);
+  const std::vector<std::int64_t> matrix = tools::gatherArrays(group, rowsTo_);
   for (int source = 0; source < group.size; ++source) rowsFrom_.push_back(matrix[source * group.size + group.rank]);
 }
 
@@ -121,22 +121,22 @@ void RoundTrip::combine(const Dispatched& dispatched) {
 void RoundTrip::check() {
   exchange_.synchronize();
   // A copy to or from the host may hold up other threads' launches, so none is made while a kernel waits for those.
-  ops::meet(rig_.group());
+  tools::meet(rig_.group());
   for (const Tensor& each : {x_, out_})
     expectSame(each, onHost_, fmt::format("rank {}'s round trip", rig_.group().rank));
   drawTokens();
-  ops::meet(rig_.group());
+  tools::meet(rig_.group());
 }
 
 double RoundTrip::timeInGraph() {
   // Ranks take turns, since a capture bans some calls on all threads of the process.
   const Group& group = rig_.group();
-  for (int turn = 0; turn < group.rank; ++turn) ops::meet(group);
+  for (int turn = 0; turn < group.rank; ++turn) tools::meet(group);
   const test::Graph graph = rig_.capture([&] {
     combine(dispatch());
     std::swap(x_, out_);  // Each result is the next input, so that one wrong value lasts until the check.
   });
-  for (int turn = group.rank; turn < group.size; ++turn) ops::meet(group);
+  for (int turn = group.rank; turn < group.size; ++turn) tools::meet(group);
 
   const double microseconds = rig_.time(graph);
   check();

@@ -3,14 +3,14 @@
 #include <cstdlib>
 #include <future>
 
-#include "ops/launch/shared_board.hpp"
+#include "measure/launch/shared_board.hpp"
 #include "rig.hpp"
 
 namespace crossdock::bench {
 namespace {
 
 double timeOnThreads(const GpuOptions& options, int ranks, int tokens, int hidden) {
-  ops::SharedBoard board(ranks, 120);
+  tools::SharedBoard board(ranks, 120);
   const auto work = [&](int rank) {
     try {
       const Rig rig(options, board.groupOf(rank));

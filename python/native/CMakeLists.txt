@@ -6,23 +6,15 @@ if(SKBUILD_SABI_COMPONENT)
   set(abi STABLE_ABI)
 endif()
 nanobind_add_module(crossdock_python ${abi} NB_SUPPRESS_WARNINGS NOMINSIZE PROTECT_STACK
-  allocator.cpp arguments.cpp caller_tables.cpp exchange.cpp interpreter.cpp kernels.cpp layer.cpp module.cpp
-  quick_read.cpp requests.cpp route.cpp session.cpp tensors.cpp)
+  allocator.cpp arguments.cpp balance.cpp caller_tables.cpp determinism.cpp exchange.cpp interpreter.cpp job.cpp
+  kernels.cpp layer.cpp module.cpp quick_read.cpp requests.cpp route.cpp session.cpp tensors.cpp transport_proof.cpp)
 # So far it links only nanobind's own library, whose warnings are not ours to fix.
 get_target_property(nanobind_library crossdock_python LINK_LIBRARIES)
 target_compile_options(${nanobind_library} PRIVATE -w)
-# Compiled in, so that the module needs none of the libraries that the rest of the program does.
-set(ops ${PROJECT_SOURCE_DIR}/src/ops)
-target_sources(crossdock_python PRIVATE
-  determinism.cpp ${ops}/determinism/rules.cpp ${ops}/input/environment.cpp ${ops}/text.cpp
-  job.cpp ${ops}/input/settings.cpp ${ops}/launch/plan.cpp
-  transport_proof.cpp ${ops}/machine/counters.cpp ${ops}/probe/fabric.cpp
-  balance.cpp ${ops}/workload/labels.cpp ${ops}/workload/placement_file.cpp ${ops}/input/text_file.cpp
-  ${ops}/document/atomic_file.cpp ${ops}/document/json_reader.cpp ${ops}/document/node.cpp ${ops}/document/writers.cpp)
 target_include_directories(crossdock_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 set_target_properties(crossdock_python PROPERTIES OUTPUT_NAME _native)
 target_compile_definitions(crossdock_python PRIVATE CROSSDOCK_VERSION="${PROJECT_VERSION}")
-target_link_libraries(crossdock_python PRIVATE crossdock crossdock_job fmt::fmt ${CMAKE_DL_LIBS})
+target_link_libraries(crossdock_python PRIVATE crossdock crossdock_tools_common fmt::fmt ${CMAKE_DL_LIBS})
 # The library's symbols must not meet those of another copy, or of torch's fmt, in the same process.
 target_link_options(crossdock_python PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic)
 

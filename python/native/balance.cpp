@@ -3,7 +3,7 @@
 
 #include "arguments.hpp"
 #include "bindings.hpp"
-#include "ops/workload/placement_file.hpp"
+#include "common/model/placement_file.hpp"
 #include "route.hpp"
 
 namespace crossdock::python {
@@ -41,15 +41,15 @@ nb::tuple balanceLoads(nb::handle expertLoads, nb::handle ranks, nb::handle limi
 }
 
 Placement loadPlacement(const nb::bytes& path, nb::handle layer) {
-  return ops::readPlacementFile(readPath(path), readOptional(readLayerName, "layer", layer)).placement;
+  return tools::readPlacementFile(readPath(path), readOptional(readLayerName, "layer", layer)).placement;
 }
 
 void savePlacements(const nb::bytes& path, const nb::dict& placements) {
-  std::vector<ops::LayerPlacement> layers;
+  std::vector<tools::LayerPlacement> layers;
   for (const auto [layer, placement] : placements) {
     layers.push_back({readOptional(readLayerName, "a layer", layer), readPlacement("placement", placement)});
   }
-  ops::writePlacementFile(readPath(path), layers);
+  tools::writePlacementFile(readPath(path), layers);
 }
 
 }  // namespace

@@ -2,14 +2,14 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.hpp"
-#include "ops/determinism/rules.hpp"
+#include "common/determinism/rules.hpp"
 
 namespace crossdock::python {
 namespace {
 
 nb::list optionNames() {
   nb::list names;
-  for (const ops::RecipeRule& rule : ops::recipeRules()) {
+  for (const tools::RecipeRule& rule : tools::recipeRules()) {
     names.append(std::string(rule.name));
     if (!rule.follows.empty()) names.append(std::string(rule.follows));
   }
@@ -17,17 +17,17 @@ nb::list optionNames() {
 }
 
 nb::tuple check(const std::map<std::string, bool>& options) {
-  const ops::Environment environment = ops::processEnvironment();
-  std::vector<ops::Violation> violations = ops::recipeViolations([&](std::string_view name) {
+  const tools::Environment environment = tools::processEnvironment();
+  std::vector<tools::Violation> violations = tools::recipeViolations([&](std::string_view name) {
     const auto option = options.find(std::string(name));
-    return option == options.end() ? std::nullopt : std::optional(ops::RecipeSwitch{option->second, "the config"});
+    return option == options.end() ? std::nullopt : std::optional(tools::RecipeSwitch{option->second, "the config"});
   });
-  for (ops::Violation& violation : ops::variableViolations(environment)) violations.push_back(std::move(violation));
+  for (tools::Violation& violation : tools::variableViolations(environment)) violations.push_back(std::move(violation));
 
   nb::dict defaults;
-  for (const auto& [name, value] : ops::missingDefaults(environment)) defaults[name.c_str()] = value.text;
+  for (const auto& [name, value] : tools::missingDefaults(environment)) defaults[name.c_str()] = value.text;
   // A variable's value need not be UTF-8.
-  const std::string message = violations.empty() ? "" : ops::describeViolations(violations);
+  const std::string message = violations.empty() ? "" : tools::describeViolations(violations);
   return nb::make_tuple(nb::bytes(message.data(), message.size()).attr("decode")("utf-8", "replace"), defaults);
 }
 

@@ -1,6 +1,6 @@
 // The program's reading of launchers, flags and variables, for commands that are written in Python.
 
-#include "ops/job/job.hpp"
+#include "common/job/job.hpp"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -11,8 +11,8 @@
 #include "arguments.hpp"
 #include "base/resources.hpp"
 #include "bindings.hpp"
-#include "ops/launch/plan.hpp"
-#include "ops/text.hpp"
+#include "common/ranks/plan.hpp"
+#include "common/text.hpp"
 #include "session.hpp"
 
 namespace crossdock::python {
@@ -24,13 +24,13 @@ nb::object leniently(const std::string& text) {
 }
 
 /// Without a launcher the job is this process, which must not pass for the nodes that a variable asks for.
-ops::Launch launchOrAlone() {
-  if (const auto launch = ops::detectLaunch()) return *launch;
-  ops::Launch alone{.launcher = "no launcher", .origin = "this process alone"};
+tools::Launch launchOrAlone() {
+  if (const auto launch = tools::detectLaunch()) return *launch;
+  tools::Launch alone{.launcher = "no launcher", .origin = "this process alone"};
   for (const char* variable : {"NUM_NODES", "NNODES"}) {
-    if (const auto nodes = ops::fromVariable(variable); nodes && ops::parseInteger(nodes->text) != 1) {
-      ops::rejectInput(nodes->origin + " is " + ops::inQuotes(nodes->text) +
-                       ", but no launcher started this process; start it with torchrun, or unset the variable");
+    if (const auto nodes = tools::fromVariable(variable); nodes && tools::parseInteger(nodes->text) != 1) {
+      tools::rejectInput(nodes->origin + " is " + tools::inQuotes(nodes->text) +
+                         ", but no launcher started this process; start it with torchrun, or unset the variable");
     }
   }
   return alone;
@@ -38,35 +38,35 @@ ops::Launch launchOrAlone() {
 
 struct Job {
   Job(nb::handle timeout, nb::handle timeLimit) : launch(launchOrAlone()) {
-    plan = ops::planJob({.timeout = readOptional(readString, "--timeout", timeout),
-                         .timeLimit = readOptional(readString, "--time-limit", timeLimit)},
-                        launch, settings);
+    plan = tools::planJob({.timeout = readOptional(readString, "--timeout", timeout),
+                           .timeLimit = readOptional(readString, "--time-limit", timeLimit)},
+                          launch, settings);
   }
 
   /// The flag of the setting `name`, or else `variable`, or else `fallback`.
-  ops::Given given(std::string name, nb::handle flag, const ops::Flag& variable, const std::string& fallback) {
+  tools::Given given(std::string name, nb::handle flag, const tools::Flag& variable, const std::string& fallback) {
     std::replace(name.begin(), name.end(), '_', '-');
     return settings
-        .firstOf({ops::fromFlag("--" + name, readOptional(readString, name, flag)),
-                  variable ? ops::fromVariable(*variable) : std::nullopt})
-        .value_or(ops::Given{fallback, "default"});
+        .firstOf({tools::fromFlag("--" + name, readOptional(readString, name, flag)),
+                  variable ? tools::fromVariable(*variable) : std::nullopt})
+        .value_or(tools::Given{fallback, "default"});
   }
 
   std::int64_t integer(const std::string& name, nb::handle flag, std::int64_t fallback, std::int64_t least,
-                       std::int64_t most, const ops::Flag& variable) {
+                       std::int64_t most, const tools::Flag& variable) {
     return settings.addInteger(name, given(name, flag, variable, std::to_string(fallback)), least, most);
   }
 
   std::string choice(const std::string& name, nb::handle flag, const std::string& fallback,
-                     const std::vector<std::string>& names, const ops::Flag& variable) {
+                     const std::vector<std::string>& names, const tools::Flag& variable) {
     const std::vector<std::string_view> views(names.begin(), names.end());
     return settings.addChoice(name, given(name, flag, variable, fallback), views);
   }
 
   [[nodiscard]] nb::list listSettings() const {
     nb::list all;
-    for (const ops::Setting& setting : settings.values) {
-      const auto number = ops::parseInteger(setting.value);
+    for (const tools::Setting& setting : settings.values) {
+      const auto number = tools::parseInteger(setting.value);
       all.append(nb::make_tuple(setting.name, number ? nb::cast(*number) : leniently(setting.value), setting.origin));
     }
     return all;
@@ -80,9 +80,9 @@ struct Job {
 
   [[nodiscard]] Group group(nb::handle allGather) const { return groupOf(launch.rank, launch.ranks, allGather); }
 
-  ops::Launch launch;
-  ops::Settings settings;
-  ops::JobPlan plan;
+  tools::Launch launch;
+  tools::Settings settings;
+  tools::JobPlan plan;
 };
 
 }  // namespace
@@ -105,14 +105,16 @@ void bindJob(nb::module_& module) {
              self.settings.values.push_back({name, readString(name, value), origin});
            })
       .def("describe", [](const Job& self) { return leniently(self.settings.describe()); })
-      .def(
-          "require_same_settings",
-          [](const Job& self, nb::handle allGather) { ops::requireSameSettings(self.group(allGather), self.settings); })
+      .def("require_same_settings",
+           [](const Job& self, nb::handle allGather) {
+             tools::requireSameSettings(self.group(allGather), self.settings);
+           })
       .def("find_wrong_nodes", [](const Job& self, nb::handle allGather, const std::vector<int>& nodeOfRank) {
         return self.plan.findWrongNodes(self.group(allGather), nodeOfRank);
       });
   module.def("available_memory", [] { return base::availableMemory(); });
-  module.def("format_table", [](const std::vector<std::vector<std::string>>& rows) { return ops::formatTable(rows); });
+  module.def("format_table",
+             [](const std::vector<std::vector<std::string>>& rows) { return tools::formatTable(rows); });
 }
 
 }  // namespace crossdock::python

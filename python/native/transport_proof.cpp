@@ -6,7 +6,7 @@
 
 #include "arguments.hpp"
 #include "bindings.hpp"
-#include "ops/probe/fabric.hpp"
+#include "common/ranks/fabric.hpp"
 #include "session.hpp"
 
 namespace crossdock::python {
@@ -20,9 +20,9 @@ Transport readTransport(nb::handle transport) {
           .gpuPath = nb::cast<std::string>(transport.attr("gpu_path"))};
 }
 
-nb::dict fieldsOf(const ops::NodeTraffic& node) {
+nb::dict fieldsOf(const tools::NodeTraffic& node) {
   nb::list devices;
-  for (const ops::DeviceGrowth& growth : node.devices) {
+  for (const tools::DeviceGrowth& growth : node.devices) {
     nb::dict device;
     device["name"] = growth.device;
     device["counter_growth"] = growth.bytes;
@@ -37,10 +37,10 @@ nb::dict fieldsOf(const ops::NodeTraffic& node) {
 }
 
 /// As in the probe's JSON report.
-nb::dict fieldsOf(const ops::FabricEvidence& fabric) {
+nb::dict fieldsOf(const tools::FabricEvidence& fabric) {
   const auto orNone = [](const std::string& text) { return text.empty() ? std::nullopt : std::optional(text); };
   nb::list nodes;
-  for (const ops::NodeTraffic& node : fabric.nodes) nodes.append(fieldsOf(node));
+  for (const tools::NodeTraffic& node : fabric.nodes) nodes.append(fieldsOf(node));
   nb::dict fields;
   fields["tested"] = fabric.tested();
   fields["loopback"] = fabric.loopback;
@@ -58,19 +58,19 @@ nb::tuple proveTransport(int rank, nb::handle allGather, nb::handle transport, c
                          nb::handle send, nb::handle requiredProvider) {
   const Group group = groupOf(rank, static_cast<int>(nodeOfRank.size()), allGather);
   std::uint64_t sent = 0;
-  const ops::TrafficMeter meter(group, {readTransport(transport), nodeOfRank, [&] { return sent; }});
-  if (meter.read().tested()) sent = nb::cast<std::uint64_t>(send(ops::kBytesPerNode));
-  const ops::FabricEvidence evidence = withoutGil([&] { return meter.readSettled(); });
+  const tools::TrafficMeter meter(group, {readTransport(transport), nodeOfRank, [&] { return sent; }});
+  if (meter.read().tested()) sent = nb::cast<std::uint64_t>(send(tools::kBytesPerNode));
+  const tools::FabricEvidence evidence = withoutGil([&] { return meter.readSettled(); });
 
-  std::vector<ops::Objection> objections = ops::judgeCounters(evidence);
+  std::vector<tools::Objection> objections = tools::judgeCounters(evidence);
   if (const auto required = readOptional(readString, "--require-provider", requiredProvider)) {
-    if (const auto objection = ops::judgeProvider(evidence, *required)) objections.push_back(*objection);
+    if (const auto objection = tools::judgeProvider(evidence, *required)) objections.push_back(*objection);
   }
   nb::list reasons;
-  for (const ops::Objection& each : objections) {
+  for (const tools::Objection& each : objections) {
     reasons.append(nb::make_tuple(static_cast<int>(each.severity), each.reason));
   }
-  return nb::make_tuple(fieldsOf(evidence), ops::describeFabric(evidence), reasons);
+  return nb::make_tuple(fieldsOf(evidence), tools::describeFabric(evidence), reasons);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cluster/network.hpp"
-#include "ops/job/sockets.hpp"
+#include "common/job/sockets.hpp"
 
 namespace crossdock::test {
 namespace {
@@ -51,17 +51,17 @@ class Probe : public testing::Test {
   }
 
   /// Connects from a host to rank 0's port, trying for so long.
-  ops::job::Connection dial(int from, const std::string& to, double seconds = 60) {
+  tools::job::Connection dial(int from, const std::string& to, double seconds = 60) {
     network_.enter(from);
     base::Descriptor socket;
     std::string obstacle;
     std::ignore = eventually(
         [&] {
-          socket = ops::job::connectTo({to, kPort}, base::Clock::now() + std::chrono::seconds(5), obstacle);
+          socket = tools::job::connectTo({to, kPort}, base::Clock::now() + std::chrono::seconds(5), obstacle);
           return static_cast<bool>(socket);
         },
         seconds);
-    return ops::job::Connection(std::move(socket));
+    return tools::job::Connection(std::move(socket));
   }
 
   const Network network_{kHosts};
@@ -109,7 +109,7 @@ TEST_F(Probe, ALoopbackRendezvousIsClosedToOtherHosts) {
 TEST_F(Probe, StrayBytesAndAWrongTokenDisturbNobody) {
   start(0);
   start(1);
-  std::list<ops::job::Connection> strays;
+  std::list<tools::job::Connection> strays;
   for (const std::string& bytes : {std::string(), std::string("GET / HTTP/1.1\r\n\r\n"), std::string(1 << 16, '\xff'),
                                    std::string("\x02\xff\xff\xff\x7f"), std::string("\x02\x40")}) {
     ASSERT_TRUE(strays.emplace_back(dial(2, Network::ipv4(0))).open());

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
+#include "common/job/wire.hpp"
 #include "crossdock/environment.hpp"
 #include "fuzz/target.hpp"
-#include "ops/job/wire.hpp"
 
 namespace crossdock::fuzz {
 namespace {
 
-using namespace ops::job;
+using namespace tools::job;
 
 constexpr int kSeats = 8;
 

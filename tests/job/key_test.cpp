@@ -1,4 +1,4 @@
-#include "ops/job/key.hpp"
+#include "common/job/key.hpp"
 
 #include <gmock/gmock.h>
 #include <sys/stat.h>
@@ -7,7 +7,7 @@
 
 #include "crossdock/error.hpp"
 
-namespace crossdock::ops::job {
+namespace crossdock::tools::job {
 namespace {
 
 namespace fs = std::filesystem;
@@ -48,4 +48,4 @@ TEST_F(Key, ThatOthersCanReadOrThatIsShortIsRefused) {
 }
 
 }  // namespace
-}  // namespace crossdock::ops::job
+}  // namespace crossdock::tools::job

@@ -2,12 +2,12 @@
 
 #include <sstream>
 
+#include "common/job/launchers.hpp"
+#include "common/job/slurm.hpp"
+#include "common/job/sockets.hpp"
 #include "crossdock/error.hpp"
-#include "ops/job/launchers.hpp"
-#include "ops/job/slurm.hpp"
-#include "ops/job/sockets.hpp"
 
-namespace crossdock::ops::job {
+namespace crossdock::tools::job {
 namespace {
 
 using testing::HasSubstr;
@@ -181,4 +181,4 @@ TEST(Address, ParsesBothFamiliesAndKnowsLoopback) {
 }
 
 }  // namespace
-}  // namespace crossdock::ops::job
+}  // namespace crossdock::tools::job

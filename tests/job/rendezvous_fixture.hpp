@@ -11,10 +11,10 @@
 #include <numeric>
 #include <thread>
 
-#include "ops/job/rendezvous.hpp"
+#include "common/job/rendezvous.hpp"
 #include "support/errors.hpp"
 
-namespace crossdock::ops::job {
+namespace crossdock::tools::job {
 
 /// Long enough that reaching it is a failure, even on a loaded machine.
 inline constexpr double kAmpleSeconds = 30;
@@ -139,4 +139,4 @@ class Rendezvous : public testing::Test {
   Address address_;
 };
 
-}  // namespace crossdock::ops::job
+}  // namespace crossdock::tools::job

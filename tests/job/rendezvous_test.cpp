@@ -6,10 +6,10 @@
 #include <list>
 #include <random>
 
+#include "common/job/job.hpp"
 #include "job/rendezvous_fixture.hpp"
-#include "ops/job/job.hpp"
 
-namespace crossdock::ops::job {
+namespace crossdock::tools::job {
 namespace {
 
 using testing::HasSubstr;
@@ -278,4 +278,4 @@ TEST_F(Rendezvous, RankZeroRaisesItsDescriptorLimitOrSaysThatItCannot) {
 }
 
 }  // namespace
-}  // namespace crossdock::ops::job
+}  // namespace crossdock::tools::job

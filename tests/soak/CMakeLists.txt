@@ -1,4 +1,5 @@
-add_executable(crossdock_soak crew.cpp main.cpp player.cpp schedule.cpp ${PROJECT_SOURCE_DIR}/src/ops/progress.cpp)
+add_executable(crossdock_soak crew.cpp main.cpp player.cpp schedule.cpp ${PROJECT_SOURCE_DIR}/tools/common/progress.cpp)
+target_include_directories(crossdock_soak PRIVATE ${PROJECT_SOURCE_DIR}/tools)
 target_compile_options(crossdock_soak PRIVATE -O0)
 target_link_libraries(crossdock_soak PRIVATE crossdock_core_helpers fmt::fmt)
 

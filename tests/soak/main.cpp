@@ -9,7 +9,7 @@
 #include <cstring>
 #include <optional>
 
-#include "ops/progress.hpp"
+#include "common/progress.hpp"
 #include "soak/crew.hpp"
 
 namespace crossdock::test::soak {
@@ -100,7 +100,7 @@ bool run(const Options& options, const char* program) {
   forgetUserSettings();
   if (!options.round || rounds[*options.round].wire == Wire::kTcp) preloadLibfabric();
   Crew crew(rounds, options.rules);
-  ops::Progress progress;
+  tools::Progress progress;
   progress.begin("soak");
   const double begun = now();
   const std::size_t end = options.round ? *options.round + 1 : rounds.size();

@@ -1,12 +1,12 @@
 // `crossdock probe` and `crossdock bench` on GPUs.
 
-#include "ops/program.hpp"
+#include "tools/program.hpp"
 
 #include <cstdlib>
 
 #include "cuda/stand_in/hooks.hpp"
 
-namespace crossdock::ops {
+namespace crossdock::tools {
 namespace {
 
 const std::string kShape = " --json --hidden 200 --experts 10 --topk 3 ";
@@ -98,4 +98,4 @@ TEST(BenchOnGpus, ChecksItsResultAndCountsAsOnTheCpu) {
 }
 
 }  // namespace
-}  // namespace crossdock::ops
+}  // namespace crossdock::tools

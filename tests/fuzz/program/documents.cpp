@@ -3,19 +3,19 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/document/document.hpp"
+#include "common/input/csv.hpp"
+#include "common/input/text_file.hpp"
+#include "common/model/model.hpp"
 #include "fuzz/target.hpp"
-#include "ops/compare/compare.hpp"
-#include "ops/compare/value.hpp"
-#include "ops/document/document.hpp"
-#include "ops/input/csv.hpp"
-#include "ops/input/text_file.hpp"
-#include "ops/workload/model.hpp"
-#include "ops/workload/routing_file.hpp"
+#include "inspect/compare/compare.hpp"
+#include "inspect/compare/value.hpp"
+#include "measure/workload/routing_file.hpp"
 
 namespace crossdock::fuzz {
 namespace {
 
-using namespace ops;
+using namespace tools;
 using namespace std::string_literals;
 
 void readAnyText(std::string_view input) {

@@ -3,20 +3,20 @@
 #include <array>
 #include <cstring>
 
+#include "common/job/launchers.hpp"
+#include "common/job/slurm.hpp"
+#include "common/job/sockets.hpp"
+#include "common/ranks/plan.hpp"
+#include "common/variables/variables.hpp"
+#include "common/version.hpp"
 #include "crossdock/environment.hpp"
 #include "fuzz/target.hpp"
-#include "ops/job/launchers.hpp"
-#include "ops/job/slurm.hpp"
-#include "ops/job/sockets.hpp"
-#include "ops/launch/outcome.hpp"
-#include "ops/launch/plan.hpp"
-#include "ops/variables/variables.hpp"
-#include "ops/version.hpp"
+#include "measure/launch/outcome.hpp"
 
 namespace crossdock::fuzz {
 namespace {
 
-using namespace ops;
+using namespace tools;
 
 /// Form feeds separate a process's variables from those of its ancestors.
 void detectLauncher(std::string_view input) {

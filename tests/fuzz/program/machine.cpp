@@ -1,22 +1,22 @@
 // The files from which the program learns about a machine.
 
-#include "ops/machine/machine.hpp"
+#include "common/machine/machine.hpp"
 
 #include <elf.h>
 
 #include <algorithm>
 #include <array>
 
+#include "common/machine/counters.hpp"
+#include "common/machine/nccl_conf.hpp"
 #include "fuzz/target.hpp"
-#include "ops/doctor/search.hpp"
-#include "ops/environment/discovery.hpp"
-#include "ops/machine/counters.hpp"
-#include "ops/machine/nccl_conf.hpp"
+#include "inspect/doctor/search.hpp"
+#include "inspect/environment/discovery.hpp"
 
 namespace crossdock::fuzz {
 namespace {
 
-using namespace ops;
+using namespace tools;
 using namespace std::string_literals;
 
 template <typename... Records>

@@ -2,26 +2,26 @@
 
 #include <algorithm>
 
+#include "common/document/document.hpp"
+#include "common/input/text_file.hpp"
+#include "common/text.hpp"
 #include "fuzz/target.hpp"
-#include "ops/card/commands.hpp"
-#include "ops/card/privacy.hpp"
-#include "ops/card/prose.hpp"
-#include "ops/document/document.hpp"
-#include "ops/document/shell_words.hpp"
-#include "ops/environment/formats.hpp"
-#include "ops/environment/references.hpp"
-#include "ops/input/text_file.hpp"
-#include "ops/layout/interpolation.hpp"
-#include "ops/layout/layout.hpp"
-#include "ops/layout/megatron_flags.hpp"
-#include "ops/layout/overrides.hpp"
-#include "ops/layout/pipeline.hpp"
-#include "ops/text.hpp"
+#include "inspect/environment/formats.hpp"
+#include "inspect/environment/references.hpp"
+#include "recipes/card/commands.hpp"
+#include "recipes/card/privacy.hpp"
+#include "recipes/card/prose.hpp"
+#include "recipes/layout/interpolation.hpp"
+#include "recipes/layout/layout.hpp"
+#include "recipes/layout/megatron_flags.hpp"
+#include "recipes/layout/overrides.hpp"
+#include "recipes/layout/pipeline.hpp"
+#include "recipes/shell/words.hpp"
 
 namespace crossdock::fuzz {
 namespace {
 
-using namespace ops;
+using namespace tools;
 
 constexpr const char* kBridgeRecipe = R"(cluster: {num_nodes: 2, gpus_per_node: 8}
 model:

@@ -41,7 +41,7 @@ def test_p22_the_context_has_all_that_the_build_uses():
     context = context_of(ROOT)
     copied = [word for line in re.findall(r"(?m)^COPY (?!--from)(.*) \S+$", DOCKERFILE) for word in line.split()]
     assert {word.rstrip("/") for word in copied} - {"."} <= context
-    tracked = run("git", "-C", ROOT, "ls-files", "src", "cli", "cmake", "include", "python", "bench/gpu", "deploy")
+    tracked = run("git", "-C", ROOT, "ls-files", "src", "tools", "cmake", "include", "python", "bench/gpu", "deploy")
     assert set(tracked.stdout.split()) <= context
     called = re.findall(r"/opt/(?:crossdock|source/deploy/nemo-rl)/([\w.-]+)", DOCKERFILE)
     assert called and all((DEPLOY / name).exists() for name in called)

@@ -72,7 +72,7 @@ def shell(text, folder):
 def samples(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs") / "samples"
     shutil.copytree(Path(__file__).with_name("files"), folder)
-    shutil.copy(pages.ROOT / "tests/ops/layout/data/bridge-card.yaml", folder)
+    shutil.copy(pages.ROOT / "tests/tools/layout/data/bridge-card.yaml", folder)
     for name in ("build", "deploy", "examples"):
         (folder / name).symlink_to(pages.ROOT / name)
     (folder / ".venv").symlink_to(sys.prefix)

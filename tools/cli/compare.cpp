@@ -1,0 +1,27 @@
+#include <memory>
+
+#include "command.hpp"
+#include "inspect/compare/command.hpp"
+
+namespace crossdock::tools::cli {
+
+Command compareCommand() {
+  const auto flags = std::make_shared<CompareFlags>();
+  return {
+      "compare",
+      "Check whether two runs logged the same values, bit for bit",
+      "A log is JSON Lines, CSV or Megatron's text log. Keys about time, speed and memory are left out, and listed.",
+      {{"Logs", "A", "FILE", "One run's log", &flags->a, true},
+       {"Logs", "B", "FILE", "The other's", &flags->b, true},
+       {"Keys", "--step", "KEY", "The key that holds the step; default: step, iteration or the like", &flags->stepKey},
+       {"Keys", "--ignore", "PATTERN", "Leave out these keys too, such as 'run_*'; may be repeated",
+        &flags->keys.ignore},
+       {"Keys", "--keep", "PATTERN", "Compare these keys after all; may be repeated", &flags->keys.keep}},
+      [flags](bool /*json*/, const Publish& publish) {
+        const Report report = runCompare(*flags);
+        publish(report);
+        return report.exit;
+      }};
+}
+
+}  // namespace crossdock::tools::cli

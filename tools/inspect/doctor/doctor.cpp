@@ -1,0 +1,102 @@
+#include "inspect/doctor/doctor.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "common/ranks/gather.hpp"
+#include "common/text.hpp"
+#include "inspect/doctor/evidence.hpp"
+#include "inspect/doctor/ranks.hpp"
+#include "inspect/doctor/report.hpp"
+
+namespace crossdock::tools {
+namespace {
+
+using namespace doctor;
+
+PythonRequest pythonRequestOf(const DoctorFlags& flags) {
+  PythonRequest request{flags.pythons, flags.imports,
+                        flagOrDefault("--import-timeout", flags.importTimeout, "300").seconds()};
+  for (const std::string& program : request.programs) {
+    if (trimmed(program).empty()) rejectInput("--python is empty; give an interpreter, such as .venv/bin/python");
+  }
+  for (const std::string& name : request.modules) {
+    const std::vector<std::string> parts = splitList(name, '.');
+    if (parts.empty() || !std::all_of(parts.begin(), parts.end(), isVariableName))
+      rejectInput(fmt::format("--import is {}; give one module, such as megatron.core", inQuotes(name)));
+  }
+  if (flags.image && request.modules.empty()) request.modules.assign(kFrameworks.begin(), kFrameworks.end());
+  if (request.programs.empty() && !request.modules.empty()) request.programs = {"python3"};
+  return request;
+}
+
+Request requestOf(const DoctorFlags& flags) {
+  Request request{.environment = {.deterministic = flags.deterministic, .root = flags.root.value_or("/")},
+                  .loadSeconds = flagOrDefault("--load-timeout", flags.loadTimeout, "5").seconds()};
+  if (flags.profile) request.environment.profile = loadProfile(*flags.profile);
+  for (const std::string& library : flags.load) {
+    if (trimmed(library).empty()) rejectInput("--load is empty; give a shared library's name or path");
+    std::error_code failure;
+    // The loader would not look in the working directory for a bare name.
+    request.libraries.push_back(std::filesystem::exists(library, failure) ? std::filesystem::absolute(library).string()
+                                                                          : library);
+  }
+  request.image = flags.image;
+  request.python = pythonRequestOf(flags);
+  return request;
+}
+
+/// Nothing if this process is alone, and `result` then says why.
+std::optional<Launch> findPeers(const DoctorFlags& flags, Result& result) {
+  if (flags.image) {
+    result.skip("--image");
+    return std::nullopt;
+  }
+  try {
+    auto launch = flags.local ? std::nullopt : detectLaunch();
+    if (launch && launch->ranks > 1) return launch;
+    result.skip(flags.local ? "--local" : "this process is alone; under a launcher, ranks are compared");
+  } catch (const Error&) {
+    result.skip("could not run: the launcher's variables describe no job");
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+ExitCode runDoctor(const DoctorFlags& flags, const Publish& publish) {
+  const double patience = flagOrDefault("--timeout", flags.timeout, "60").seconds();
+  Examination examination = examine(Evidence(requestOf(flags)));
+  const auto report = [&] { return reportOf(examination, examination.exitCode(flags.strict), styleOfOutput()); };
+
+  const auto launch = findPeers(flags, examination.results.back());
+  Group group;
+  try {
+    if (launch) {
+      if (launch->rank == 0)
+        say(fmt::format("doctor waits up to {} s for {}; --local checks only this one", patience,
+                        counted(launch->ranks, "rank")));
+      group = joinJob(*launch, patience);
+      compareRanks(group, *launch, examination);
+    }
+  } catch (const Error& error) {
+    // Each rank then reports for itself, since rank 0 may be the one that is missing.
+    examination.results.back().find(
+        Severity::kError, fmt::format("rank {} could not be compared with the others: {}", launch->rank, error.what()),
+        "start doctor on every rank, or pass --local");
+    publish(report());
+    return ExitCode::kFail;
+  }
+
+  if (group.rank == 0) publish(report());
+  try {
+    meet(group);  // A launcher may kill rank 0 in mid-report once another rank exits with a failure.
+  } catch (const Error& error) {
+    say(error.what());
+  }
+  return examination.exitCode(flags.strict);
+}
+
+}  // namespace crossdock::tools

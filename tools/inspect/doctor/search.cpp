@@ -1,0 +1,129 @@
+#include "inspect/doctor/search.hpp"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "common/input/environment.hpp"
+#include "hooks/system.hpp"
+
+namespace crossdock::tools::doctor {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Where this program's own loader looks without a cache. That ends with the system's folders.
+std::vector<std::string> loaderFolders() {
+  void* program = dlopen(nullptr, RTLD_LAZY);
+  Dl_serinfo sizes{};
+  if (program == nullptr || dlinfo(program, RTLD_DI_SERINFOSIZE, &sizes) != 0) return {};
+  std::vector<Dl_serinfo> buffer(sizes.dls_size / sizeof sizes + 1, sizes);
+  if (dlinfo(program, RTLD_DI_SERINFO, buffer.data()) != 0) return {};
+  const Dl_serpath* paths = buffer.front().dls_serpath;
+  std::vector<std::string> folders;
+  for (unsigned i = 0; i < sizes.dls_cnt; ++i) folders.emplace_back(paths[i].dls_name);
+  return folders;
+}
+
+std::vector<std::string> foldersIn(std::string list, const std::string& object) {
+  const std::string origin = fs::path(object).parent_path();
+  for (const std::string_view token : {"${ORIGIN}", "$ORIGIN"}) {
+    for (auto at = list.find(token); at != std::string::npos; at = list.find(token, at + origin.size())) {
+      list.replace(at, token.size(), origin);
+    }
+  }
+  return splitList(list, ':');
+}
+
+}  // namespace
+
+LoaderCache parseLoaderCache(std::string_view bytes) {
+  struct Entry {
+    std::uint32_t flags, name, path, system;
+    std::uint64_t hardware;
+  };
+  constexpr std::string_view kMagic = "glibc-ld.so.cache1.1";
+  constexpr std::size_t kRestOfHeader = 24;
+  constexpr std::size_t kLongestPath = 4096;
+  // Before glibc 2.32 a table in an older format comes first. Offsets count from this one's start.
+  bytes.remove_prefix(std::min(bytes.find(kMagic), bytes.size()));
+  const auto textAt = [&](std::uint32_t offset) {
+    const std::string_view rest = bytes.substr(std::min<std::size_t>(offset, bytes.size()), kLongestPath);
+    return std::string(rest.substr(0, rest.find('\0')));
+  };
+  try {
+    hooks::Decoder in(bytes);
+    in.take(kMagic.size());
+    auto count = in.get<std::uint32_t>();
+    in.take(kRestOfHeader);
+    LoaderCache cache;
+    for (; count > 0; --count) {
+      const auto entry = in.get<Entry>();
+      cache.emplace(textAt(entry.name), textAt(entry.path));
+    }
+    return cache;
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+std::string realPath(const std::string& path) {
+  std::error_code failure;
+  const fs::path real = fs::canonical(path, failure);
+  return failure ? path : real.string();
+}
+
+Copy* addCopy(std::vector<Copy>& copies, const std::string& path, Route route, const std::string& via) {
+  const std::string real = realPath(path);
+  const auto listed = std::find_if(copies.begin(), copies.end(), [&](const Copy& copy) { return copy.path == real; });
+  if (listed != copies.end()) return &*listed;
+  if (!ElfFile::read(real)) return nullptr;
+  copies.push_back({real, route, via});
+  return &copies.back();
+}
+
+std::vector<std::string> placesIn(const VariableValues& values, const std::string& name) {
+  std::string list = values.contains(name) ? values.at(name) : "";
+  std::replace(list.begin(), list.end(), name == "LD_PRELOAD" ? ' ' : ';', ':');
+  return splitList(list, ':');
+}
+
+Search::Search(const VariableValues& values)
+    : preloads_(placesIn(values, "LD_PRELOAD")),
+      libraryPath_(placesIn(values, "LD_LIBRARY_PATH")),
+      systemFolders_(loaderFolders()) {
+  std::ostringstream bytes;
+  bytes << std::ifstream("/etc/ld.so.cache", std::ios::binary).rdbuf();
+  cache_ = parseLoaderCache(bytes.str());
+}
+
+std::vector<Copy> Search::copiesOf(const std::string& soname, std::span<const ElfFile> objects) const {
+  std::vector<Copy> copies;
+  const auto lookIn = [&](const std::vector<std::string>& folders, Route route, const std::string& via) {
+    for (const std::string& folder : folders) addCopy(copies, fs::path(folder) / soname, route, via);
+  };
+  const auto lookInOwn = [&](std::string ElfFile::*list, Route route, const std::string& tag) {
+    for (const ElfFile& object : objects) {
+      if (std::find(object.needed.begin(), object.needed.end(), soname) == object.needed.end()) continue;
+      lookIn(foldersIn(object.*list, object.path), route, tag + " of " + fs::path(object.path).filename().string());
+    }
+  };
+  for (const std::string& path : preloads_) {
+    const auto elf = ElfFile::read(path);
+    if (elf && elf->soname == soname) addCopy(copies, path, Route::kPreload, "LD_PRELOAD");
+  }
+  lookInOwn(&ElfFile::rpath, Route::kRpath, "RPATH");
+  lookIn(libraryPath_, Route::kLibraryPath, "LD_LIBRARY_PATH");
+  lookInOwn(&ElfFile::runpath, Route::kRunpath, "RUNPATH");
+  for (auto [entry, end] = cache_.equal_range(soname); entry != end; ++entry) {
+    addCopy(copies, entry->second, Route::kCache, "ld.so.cache");
+  }
+  lookIn(systemFolders_, Route::kSystem, "system folder");
+  return copies;
+}
+
+}  // namespace crossdock::tools::doctor
