@@ -8,7 +8,7 @@
 #   make test-cluster   run the tests that need network namespaces (root)
 #   make test-verbs     run the tests of verbs on Soft-RoCE in an emulated guest; REPEATS=10 runs longer
 #   make sanitize       run the core's tests under ASan and UBSan, then under TSan; SKIP=REGEX leaves some out
-#   make soak           check a million random calls and 200 kills; SOAK="--seed 2" passes options (docs/testing.md)
+#   make soak           check a million random calls and 200 kills; SOAK="--seed 2" passes options (docs/development.md)
 #   make fuzz           fuzz every parser under libFuzzer; EFFORT=100 runs longer, and TARGETS="yaml csv" picks some
 #   make gpu-kit        pack build/gpu-kit, which tests and times any GPU; KIT_PYTHON=python3.13 is for another Python
 #   make lint           check formatting and run the static analysers

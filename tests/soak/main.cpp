@@ -1,4 +1,4 @@
-// Runs a seeded mix of calls, delays, kills and shrinks, and checks every result. docs/testing.md has the method.
+// Runs a seeded mix of calls, delays, kills and shrinks, and checks every result. See docs/development.md.
 
 #include <fmt/core.h>
 #include <getopt.h>
