@@ -59,13 +59,17 @@ def commands(page, source=None):
     ]
 
 
+def prose(source):
+    """Without the blocks of code, but with the same line numbers."""
+    return _FENCE.sub(lambda match: "\n" * match[0].count("\n"), source)
+
+
 def mentions(page, source=None):
     """The code that is quoted within sentences and tables."""
-    source = source or (ROOT / page).read_text()
-    prose = _FENCE.sub(lambda match: "\n" * match[0].count("\n"), source)
+    text = prose(source or (ROOT / page).read_text())
     return [
-        Excerpt(page, prose.count("\n", 0, match.start()) + 1, " ".join(match[1].split()))
-        for match in re.finditer("`([^`]+)`", prose)
+        Excerpt(page, text.count("\n", 0, match.start()) + 1, " ".join(match[1].split()))
+        for match in re.finditer("`([^`]+)`", text)
     ]
 
 

@@ -147,6 +147,12 @@ def test_every_option_that_the_manual_names_exists():
     assert {str(excerpt): unknown for excerpt in excerpts if (unknown := unknown_words(excerpt.text))} == {}
 
 
+def test_the_manual_names_every_built_in_profile():
+    profiles = set(re.findall(r"(?m)^ +([\w-]+) ", help_of(PROGRAM, "env").partition("Profiles:")[2]))
+    assert "roce" in profiles
+    assert profiles <= {mention.text for mention in pages.mentions("docs/doctor.md")}
+
+
 def test_the_checks_catch_a_faulty_page(tmp_path):
     page = """Use `crossdock card
 chek`, or `make tset`.
