@@ -1,7 +1,9 @@
 # The usual jobs. Each installs the Debian or Ubuntu packages that it lacks, and says so.
 #
 #   make demo           build build/crossdock, then run the probe and a short benchmark
-#   make test           run the C++ and Python tests, ruff and mypy; leaves both Python distributions in .venv
+#   make test           test the library, the program and both Python distributions, which it leaves in .venv
+#   make test-cuda      test the CUDA kernels and their host code on a stand-in driver; needs nvcc, and no GPU
+#   make test-frameworks  test Transformers, Megatron's gate, Ray, the deployment files and the manual's commands
 #   make wheel          build wheels that need no compiler into dist/, with micromamba; PYTHONS=3.12 builds only that one
 #   make test-wheel     install those wheels, and the last commit from git, outside the checkout, and run the example
 #   make test-callers   run the dispatchers of the newest frameworks on our deep_ep; CALLERS="vllm sglang" picks some
@@ -31,8 +33,11 @@ KIT_PYTHON ?= python3.12
 # $(call options,TESTS,BENCH,PYTHON)
 options = -DCROSSDOCK_BUILD_TESTS=$(1) -DCROSSDOCK_BUILD_BENCH=$(2) -DCROSSDOCK_BUILD_PYTHON=$(3) $(CMAKE_FLAGS)
 interpreter = -DPython_EXECUTABLE="$$(cd "$(VENV)" && pwd)/bin/python"
+ctest = ctest --test-dir "$(BUILD)" --parallel "$$(nproc)" --output-on-failure --no-tests=error
+frameworks = $(addprefix tests/python/,deploy docs hf ray_jobs training)
 
-.PHONY: gpu-kit test-gpu bench-gpu demo test wheel test-wheel test-callers test-cluster test-verbs sanitize sanitize-build soak fuzz lint bench
+.PHONY: demo test-build test test-cuda test-frameworks gpu-kit test-gpu bench-gpu
+.PHONY: wheel test-wheel test-callers test-cluster test-verbs sanitize sanitize-build soak fuzz lint bench
 .NOTPARALLEL:
 # Otherwise every process compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -43,14 +48,23 @@ demo:
 	"$(BUILD)/crossdock" probe --ranks 2
 	"$(BUILD)/crossdock" bench --ranks 2 --tokens 128 --hidden 2048 --experts 128 --topk 8
 
-test:
+test-build:
 	@scripts/install-packages build test python
 	scripts/python-env "$(VENV)"
 	scripts/build "$(BUILD)" $(call options,ON,OFF,ON) $(interpreter)
 	scripts/python-install "$(VENV)" "$(BUILD)"
-	ctest --test-dir "$(BUILD)" --parallel "$$(nproc)" --output-on-failure --no-tests=error
-	"$(VENV)/bin/pytest"
+
+test: test-build
+	$(ctest) --label-exclude cuda
+	"$(VENV)/bin/pytest" $(addprefix --ignore=,$(frameworks))
 	scripts/lint-python "$(VENV)"
+
+test-cuda: test-build
+	@grep -qx CROSSDOCK_HAS_CUDA:INTERNAL=ON "$(BUILD)/CMakeCache.txt" || { echo "These tests need nvcc 12.4 or later" >&2; exit 4; }
+	$(ctest) --label-regex cuda
+
+test-frameworks: test-build
+	"$(VENV)/bin/pytest" $(frameworks)
 
 wheel:
 	scripts/wheel "$(BUILD)-wheel" dist $(PYTHONS)
