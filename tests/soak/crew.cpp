@@ -74,7 +74,7 @@ void Crew::serveAsVeteran(int veteran) {
   }
 }
 
-bool Crew::play(std::size_t index, const std::function<void()>& tick) {
+bool Crew::play(std::size_t index) {
   const Round& round = rounds_[index];
   board_.clear();
   for (const int seat : round.cluster.everyone()) {
@@ -97,7 +97,6 @@ bool Crew::play(std::size_t index, const std::function<void()>& tick) {
     for (const Scoreboard::Pulse& pulse : score_->pulses) phases += pulse.phases;
     if (std::exchange(phasesSeen, phases) != phases) movedAt = now();
     if (now() - movedAt > rules_.patienceSeconds) score_->record(describeHang());
-    tick();
   }
   return !score_->failed;
 }

@@ -37,8 +37,8 @@ class Crew {
   Crew& operator=(const Crew&) = delete;
   ~Crew();
 
-  /// Plays a round, and calls `tick` often meanwhile. False means that the scoreboard has a failure.
-  [[nodiscard]] bool play(std::size_t index, const std::function<void()>& tick);
+  /// Plays a round. False means that the scoreboard has a failure.
+  [[nodiscard]] bool play(std::size_t index);
   [[nodiscard]] const Scoreboard& score() const { return *score_; }
 
  private:

@@ -101,16 +101,14 @@ bool run(const Options& options, const char* program) {
   if (!options.round || rounds[*options.round].wire == Wire::kTcp) preloadLibfabric();
   Crew crew(rounds, options.rules);
   tools::Progress progress;
-  progress.begin("soak");
   const double begun = now();
   const std::size_t end = options.round ? *options.round + 1 : rounds.size();
   for (std::size_t index = options.round.value_or(0); index < end; ++index) {
     const double start = now();
-    const bool passed = crew.play(index, [&] {
-      progress.advance(static_cast<double>(index) / static_cast<double>(rounds.size()),
-                       fmt::format("{} calls, {} kills", crew.score().calls(), crew.score().kills.load()));
-    });
-    if (options.verbose || !passed || index + 1 == end) progress.erase();
+    progress.begin(fmt::format("round {} of {}: {} calls, {} kills", index, rounds.size(), crew.score().calls(),
+                               crew.score().kills.load()));
+    const bool passed = crew.play(index);
+    if (options.verbose || !passed || index + 1 == end) progress.begin("");
     if (options.verbose) fmt::print("round {}, {:.2f} s: {}\n", index, now() - start, describe(rounds[index]));
     if (passed) continue;
     printTotals(crew.score(), now() - begun);

@@ -10,7 +10,7 @@ Command balanceCommand() {
   return {"balance",
           "Place experts so that recorded loads fall evenly on the ranks",
           "Each layer of the file gets a placement of its own. Try one with: crossdock bench --placement FILE",
-          {{"Loads", "FILE", "FILE", "CSV loads or a trace, as for --routing, or a probe's JSON report", &flags->file,
+          {{"Loads", "FILE", "FILE", "CSV loads or a trace, as for --routing; a probe's JSON report; or SGLang's counts", &flags->file,
             true},
            {"Loads", "--layer", "LAYER", "Use only this layer [each by itself]", &flags->rows.layer},
            {"Loads", "--domain", "NAME", "Use only this domain [all, added up]", &flags->rows.domain},

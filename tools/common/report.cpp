@@ -73,8 +73,8 @@ Error currentError(int rank) {
 }
 
 void say(std::string_view message) {
-  const std::string line =
-      fmt::format("{}crossdock: {}{}", progressEraser(), message, message.ends_with('\n') ? "" : "\n");
+  showProgress("");
+  const std::string line = fmt::format("crossdock: {}{}", message, message.ends_with('\n') ? "" : "\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

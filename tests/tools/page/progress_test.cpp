@@ -8,7 +8,6 @@
 
 #include <array>
 #include <cstdlib>
-#include <thread>
 
 #include "measure/bench/bench.hpp"
 #include "measure/probe/probe.hpp"
@@ -41,28 +40,22 @@ std::string onTerminal(const std::function<void()>& action, const char* kind = "
   return written;
 }
 
-void showHalf() {
-  Progress progress;
-  progress.begin("soak");
-  std::this_thread::sleep_for(std::chrono::milliseconds(110));
-  for (int i = 0; i < 1000; ++i) progress.advance(0.5, "two\nlines, and a tail that does not fit");
+void showStages() {
+  const Progress progress;
+  progress.begin("short");
+  progress.begin(std::string(60, 'x'));
 }
 
-TEST(ProgressLine, FitsTheTerminalIsRedrawnSeldomAndIsErased) {
-  const std::string written = onTerminal(showHalf);
-  EXPECT_TRUE(written.starts_with(kErase + "soak" + kErase + "soak [##########..........] 50%")) << written;
-  EXPECT_EQ(written.find(kErase, 2 * kErase.size() + 4), 2 * kErase.size() + 4 + 49);
-  EXPECT_LT(occurrences(written, kErase), 100);
-  EXPECT_EQ(occurrences(written, "\n"), 0);
-  EXPECT_TRUE(written.ends_with(kErase));
+TEST(ProgressLine, FitsTheTerminalAndIsErased) {
+  EXPECT_EQ(onTerminal(showStages), kErase + "short" + kErase + std::string(49, 'x') + kErase);
 }
 
 TEST(ProgressLine, IsNotDrawnOnADumbTerminalOrFromTheBackground) {
-  EXPECT_EQ(onTerminal(showHalf, "dumb"), "");
+  EXPECT_EQ(onTerminal(showStages, "dumb"), "");
   const auto inBackground = [] {
     if (fork() == 0) {
       setpgid(0, 0);
-      showHalf();
+      showStages();
       _exit(0);
     }
     wait(nullptr);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <map>
 
@@ -14,6 +15,13 @@ namespace crossdock::tools {
 namespace {
 
 using Kind = Node::Kind;
+
+void appendUtf8(std::string& text, char32_t code) {
+  constexpr std::array<unsigned, 4> kLeads{0x00, 0xc0, 0xe0, 0xf0};
+  int tail = int{code >= 0x80} + int{code >= 0x800} + int{code >= 0x10000};
+  text += static_cast<char>(kLeads[tail] | code >> (6 * tail));
+  while (tail-- > 0) text += static_cast<char>(0x80 | (code >> (6 * tail) & 0x3f));
+}
 
 class JsonReader {
  public:

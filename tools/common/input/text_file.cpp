@@ -1,9 +1,11 @@
 #include "common/input/text_file.hpp"
 
 #include <fmt/core.h>
+#include <iconv.h>
 
 #include <array>
 #include <cerrno>
+#include <cstdint>
 #include <cstdio>
 #include <cstring>
 #include <memory>
@@ -46,31 +48,21 @@ void rejectKnownFormats(const std::string& path, std::string_view bytes) {
   }
 }
 
-std::string fromUtf16(const std::string& path, std::string_view bytes, bool bigEndian) {
-  if (bytes.size() % 2 != 0) rejectInput(fmt::format("{} looks like UTF-16 but is cut short; save it again", path));
-  const auto unit = [&](std::size_t at) -> char32_t {
-    if (at >= bytes.size()) return 0;
-    return static_cast<unsigned char>(bytes[at + int{!bigEndian}]) << 8 |
-           static_cast<unsigned char>(bytes[at + int{bigEndian}]);
-  };
-  std::string text;
-  for (std::size_t at = 0; at < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if ((code & 0xfc00) == 0xd800 && (unit(at + 2) & 0xfc00) == 0xdc00) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at) & 0x3ff));
-    }
-    appendUtf8(text, code);
-  }
+/// `bytes` start with a byte-order mark.
+std::string fromUtf16(const std::string& path, std::string bytes) {
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) == -1)
+    rejectInput(path + " is UTF-16, which this system's iconv lacks; save it as UTF-8");
+  std::string text(2 * bytes.size(), '\0');
+  char* in = bytes.data();
+  char* out = text.data();
+  std::size_t left = bytes.size();
+  std::size_t room = text.size();
+  iconv(converter, &in, &left, &out, &room);
+  iconv_close(converter);
+  if (left != 0) rejectInput(path + " is UTF-16 that is damaged or cut short; save it again");
+  text.resize(text.size() - room);
   return text;
-}
-
-std::string decoded(const std::string& path, std::string bytes) {
-  // Without a byte-order mark, UTF-16 shows in the zero half of its first character.
-  const bool two = bytes.size() >= 2;
-  if (bytes.starts_with("\xfe\xff") || (two && bytes[0] == 0 && bytes[1] != 0)) return fromUtf16(path, bytes, true);
-  if (bytes.starts_with("\xff\xfe") || (two && bytes[0] != 0 && bytes[1] == 0)) return fromUtf16(path, bytes, false);
-  return bytes;
 }
 
 void unifyLineEnds(std::string& text) {
@@ -83,19 +75,13 @@ void unifyLineEnds(std::string& text) {
 
 }  // namespace
 
-void appendUtf8(std::string& text, char32_t code) {
-  constexpr std::array<unsigned, 4> kLeads{0x00, 0xc0, 0xe0, 0xf0};
-  int tail = int{code >= 0x80} + int{code >= 0x800} + int{code >= 0x10000};
-  text += static_cast<char>(kLeads[tail] | code >> (6 * tail));
-  while (tail-- > 0) text += static_cast<char>(0x80 | (code >> (6 * tail) & 0x3f));
-}
-
 std::string readTextFile(const std::string& path, std::size_t limit) {
   constexpr std::string_view kByteOrderMark = "\ufeff";
   std::string text = readBytes(path, limit);
   rejectKnownFormats(path, text);
-  text = decoded(path, std::move(text));
-  if (text.find('\0') != std::string::npos) rejectInput(fmt::format("{} is not text; save it as UTF-8", path));
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = fromUtf16(path, std::move(text));
+  if (text.find('\0') != std::string::npos)
+    rejectInput(fmt::format("{} is not text, or is UTF-16 without its byte-order mark; save it as UTF-8", path));
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   if (text.ends_with('\x1a')) text.pop_back();  // DOS's end-of-file mark.
   if (trimmed(text).empty()) rejectInput(fmt::format("{} is empty", path));

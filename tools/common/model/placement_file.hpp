@@ -1,6 +1,6 @@
 #pragma once
 
-// The file that `crossdock balance` writes, and that --placement and Python read. docs/balance.md gives its format.
+// The file that `crossdock balance` writes, and that --placement and Python read. docs/formats.md gives its format.
 
 #include <optional>
 #include <span>

@@ -41,35 +41,18 @@ double median(std::vector<float> values) {
   return std::round(middle * 1000) / 1000;
 }
 
-/// Shows on rank 0's terminal what is being done for one size of batch.
-class Stages {
- public:
-  Stages(const Group& group, const Workload& workload) : progress_(group.rank == 0), tokens_(workload.tokens) {}
-
-  void begin(std::string_view stage) { progress_.begin(fmt::format("{}: {}", counted(tokens_, "token"), stage)); }
-  /// What to call after each of the stage's `laps`, or during its `seconds` if their number is open.
-  [[nodiscard]] std::function<void()> counter(std::optional<std::int64_t> laps, double seconds = 0) {
-    return [this, laps, seconds, start = Clock::now(), done = 0.0]() mutable {
-      progress_.advance(laps ? ++done / static_cast<double>(*laps)
-                             : std::chrono::duration<double>(Clock::now() - start).count() / seconds);
-    };
-  }
-
- private:
-  Progress progress_;
-  std::int64_t tokens_;
-};
+/// Says on rank 0's terminal what is being done.
+using Stages = std::function<void(std::string_view)>;
 
 /// Runs `count` iterations or, failing that, at least `least` and about `seconds` of them by rank 0's clock.
 Series runSeries(const Group& group, RoundTrips& trips, std::optional<std::int64_t> count, std::int64_t least,
-                 double seconds, Stages& stages) {
+                 double seconds) {
   constexpr std::int64_t kLongestBlock = 1024;
   constexpr std::int64_t kMostUnasked = 20'000;
   const auto start = Clock::now();
-  const auto afterLap = stages.counter(count, seconds);
   Series series;
   for (std::int64_t goal = count.value_or(least); std::ssize(series.dispatch) < goal;) {
-    const std::vector<Lap> laps = trips.time(std::min(goal - std::ssize(series.dispatch), kLongestBlock), afterLap);
+    const std::vector<Lap> laps = trips.time(std::min(goal - std::ssize(series.dispatch), kLongestBlock));
     series.append(gatherArrays(group, laps), laps.size());
     if (count) continue;
     const double elapsed = gather(group, std::chrono::duration<double>(Clock::now() - start).count()).front();
@@ -79,12 +62,12 @@ Series runSeries(const Group& group, RoundTrips& trips, std::optional<std::int64
   return series;
 }
 
-void timeRoundTrips(const Group& group, RoundTrips& trips, const BenchMethod& method, Stages& stages,
+void timeRoundTrips(const Group& group, RoundTrips& trips, const BenchMethod& method, const Stages& begin,
                     Measurement& result) {
-  stages.begin("warming up");
-  result.warmup = std::ssize(runSeries(group, trips, method.warmup, 3, method.seconds / 4, stages).dispatch);
-  stages.begin("timing");
-  const Series series = runSeries(group, trips, method.iterations, 5, method.seconds, stages);
+  begin("warming up");
+  result.warmup = std::ssize(runSeries(group, trips, method.warmup, 3, method.seconds / 4).dispatch);
+  begin("timing");
+  const Series series = runSeries(group, trips, method.iterations, 5, method.seconds);
   result.iterations = std::ssize(series.dispatch);
   result.dispatchMicroseconds = median(series.dispatch);
   result.combineMicroseconds = median(series.combine);
@@ -140,15 +123,15 @@ void addUp(const std::vector<Usage>& ofRank, Measurement& result) {
 }
 
 void addWhatReportsShow(const Group& group, const JobPlan& plan, const BenchData& data, Exchange& exchange,
-                        RoundTrips& trips, Stages& stages, Measurement& result) {
+                        RoundTrips& trips, const Stages& begin, Measurement& result) {
   constexpr std::int64_t kMostProfiled = 1000;
   const std::int64_t count = std::min(result.iterations, kMostProfiled);
-  stages.begin("profiling");
+  begin("profiling");
   const std::vector<std::int64_t> earlierLoads = gatherExpertLoads(group, exchange);
-  trips.profile(count, stages.counter(count));
+  trips.profile(count);
   result.activity = gatherActivity(group, exchange, count, earlierLoads);
   if (data.workload.onGpus) return;
-  stages.begin("timing the memory floor");
+  begin("timing the memory floor");
   const std::vector<int> clockOfRank = plan.launch ? exchange.nodeOfRank() : std::vector<int>(group.size);
   result.floorSeconds = measureFloor(group, data, exchange, clockOfRank, result.iterations);
 }
@@ -162,8 +145,11 @@ void failTogether(const Group& group, const std::optional<std::string>& problem)
 
 Measurement measure(const Group& group, const JobPlan& plan, const Workload& workload, const BenchMethod& method,
                     ExchangeOptions options) {
-  Stages stages(group, workload);
-  stages.begin("setting up");
+  const Progress progress(group.rank == 0);
+  const Stages begin = [&](std::string_view stage) {
+    progress.begin(fmt::format("{}: {}", counted(workload.tokens, "token"), stage));
+  };
+  begin("setting up");
   options.placement = workload.placementOn(group.size);
   GpuUse gpus = takeDevice(group, workload, options);
   const BenchData data(workload, group, options.device);
@@ -181,8 +167,8 @@ Measurement measure(const Group& group, const JobPlan& plan, const Workload& wor
                      .gpuPath = gpuPathsOf(group, exchange),
                      .gpus = std::move(gpus)};
   RoundTrips trips(data, exchange, method.input);
-  timeRoundTrips(group, trips, method, stages, result);
-  stages.begin("checking");
+  timeRoundTrips(group, trips, method, begin, result);
+  begin("checking");
   result.expertLoads = gatherExpertLoads(group, exchange);
   failTogether(group, data.findWrongToken(trips.lastBatch(), exchange));
 
@@ -200,7 +186,7 @@ Measurement measure(const Group& group, const JobPlan& plan, const Workload& wor
     usage.overhead = std::max<std::int64_t>(held - trips.receivedBytes() - trips.expertBytes(), 0);
   }
   addUp(gather(group, usage), result);
-  if (method.forReport) addWhatReportsShow(group, plan, data, exchange, trips, stages, result);
+  if (method.forReport) addWhatReportsShow(group, plan, data, exchange, trips, begin, result);
   return result;
 }
 

@@ -120,19 +120,18 @@ RoundTrips::RoundTrips(const BenchData& data, Exchange& exchange, CombineInput i
                                                  : exchange.empty(dtype, most, hidden)));
 }
 
-std::vector<Lap> RoundTrips::time(std::size_t count, const std::function<void()>& afterLap) {
+std::vector<Lap> RoundTrips::time(std::size_t count) {
   std::vector<Lap> laps(count);
   for (Lap& lap : laps) {
     if (&lap == &laps.back()) poison(data_.out);  // Or an earlier result could pass for the last.
     lap = timeNext();
-    if (afterLap) afterLap();
   }
   return laps;
 }
 
-void RoundTrips::profile(std::size_t count, const std::function<void()>& afterLap) {
+void RoundTrips::profile(std::size_t count) {
   profiling_ = true;
-  static_cast<void>(time(count, afterLap));
+  static_cast<void>(time(count));
   profiling_ = false;
   exchange_.setProfiling(false);
 }

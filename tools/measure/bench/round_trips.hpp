@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -42,10 +41,10 @@ class RoundTrips {
  public:
   RoundTrips(const BenchData& data, Exchange& exchange, CombineInput input);
 
-  /// Times the next `count` batches, lining the ranks up before each. `afterLap` runs outside the time.
-  [[nodiscard]] std::vector<Lap> time(std::size_t count, const std::function<void()>& afterLap = {});
+  /// Times the next `count` batches, lining the ranks up before each.
+  [[nodiscard]] std::vector<Lap> time(std::size_t count);
   /// Likewise, but for the exchange's profile, which holds these calls and no others.
-  void profile(std::size_t count, const std::function<void()>& afterLap);
+  void profile(std::size_t count);
   /// Runs `batch` with no barrier, so that nothing else reaches the network.
   void runBare(std::size_t batch);
 

@@ -148,7 +148,6 @@ Findings runRound(const Group& group, Exchange& exchange, const Workload& worklo
   std::vector<float> x(workload.hidden);
   std::vector<float> y(workload.hidden);
   for (std::int64_t token = 0; token < workload.tokens; ++token) {
-    progress.advance(static_cast<double>(token) / static_cast<double>(workload.tokens));
     const std::uint64_t number = source.number(round, group.rank, token);
     const Choice choice = source.choiceOf(number);
     rows.decode(token, x);
