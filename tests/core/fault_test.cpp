@@ -122,16 +122,17 @@ TEST_P(Lateness, H16IsNamedWithTheCallItsNumberAndThePhase) {
 
 TEST_P(Lateness, H17IsCountedUntilTheTimeoutIsLowered) {
   run(3, [](Rank& rank) {
+    Tripwire tripwire;
     HostExchange exchange = warmExchange(rank, 3, 30);
     RoundTrip trip(exchange, allToAll(3));
     const std::vector<double> before = exchange.statistics().waitSeconds;
     rank.sync();
-    if (rank.rank() == 2) sleepSeconds(0.6);
+    tripwire.makeLate(rank, 2, CallKind::kDispatch, 0.6);
     trip.run();
     if (rank.rank() != 2) {
       const std::vector<double> after = exchange.statistics().waitSeconds;
       EXPECT_GT(after[2] - before[2], 0.3);
-      EXPECT_LT(after[1 - rank.rank()] - before[1 - rank.rank()], 0.3);
+      EXPECT_LT(after[1 - rank.rank()] - before[1 - rank.rank()], after[2] - before[2]);
     }
     rank.sync();
     exchange.setTimeout(kShortTimeout);

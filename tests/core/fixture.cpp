@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cctype>
-#include <mutex>
 #include <numeric>
 #include <sstream>
 #include <utility>
@@ -88,30 +87,6 @@ void delayPhases(std::uint64_t seed) {
     Random random(seed << 32 | (*count)++);
     if (random.oneIn(8)) sleepSeconds(random.between(0, 1000) * 1e-6);
   };
-}
-
-struct Tripwire::State {
-  std::mutex mutex;
-  std::pair<CallKind, Phase> where;
-  Action action;
-};
-
-Tripwire::Tripwire() : state_(std::make_shared<State>()) {
-  engine::hooks().onPhase = [state = state_](CallKind kind, Phase phase) {
-    const std::lock_guard lock(state->mutex);
-    if (state->action && state->where == std::pair(kind, phase)) std::exchange(state->action, nullptr)();
-  };
-}
-
-void Tripwire::arm(CallKind kind, Phase phase, Action action) {
-  const std::lock_guard lock(state_->mutex);
-  state_->where = {kind, phase};
-  state_->action = std::move(action);
-}
-
-bool Tripwire::disarm() {
-  const std::lock_guard lock(state_->mutex);
-  return std::exchange(state_->action, nullptr) != nullptr;
 }
 
 HostExchange warmExchange(Rank& rank, int experts, double timeoutSeconds) {

@@ -13,6 +13,7 @@
 #include "support/errors.hpp"
 #include "support/ranks.hpp"
 #include "support/round_trip.hpp"
+#include "support/tripwire.hpp"
 #include "support/values.hpp"
 
 #define EXPECT_SAME_BITS(actual, expected) EXPECT_EQ(::crossdock::test::difference(actual, expected), "")
@@ -66,19 +67,6 @@ void sideBySide(int cases, const std::function<void(int)>& runCase);
 
 /// Makes this process nap at random as its calls change phase. Call it before building an exchange.
 void delayPhases(std::uint64_t seed);
-
-/// Runs an action once, when an armed process next enters a phase. Make it before building an exchange.
-class Tripwire {
- public:
-  Tripwire();
-  void arm(CallKind kind, Phase phase, Action action);
-  /// Says whether the action was still waiting.
-  bool disarm();
-
- private:
-  struct State;
-  std::shared_ptr<State> state_;
-};
 
 /// An exchange that has made its connections and grown its heaps, with all ranks at the same point.
 [[nodiscard]] HostExchange warmExchange(Rank& rank, int experts, double timeoutSeconds = 60);

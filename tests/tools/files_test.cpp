@@ -1,4 +1,5 @@
-#include <filesystem>
+#include <fmt/core.h>
+
 #include <string>
 #include <utility>
 #include <vector>
@@ -35,13 +36,17 @@ TEST(TextFile, DecodesUtf16BeyondAsciiAndRefusesWhatIsTooLong) {
   EXPECT_TRUE(contains(errorOf([] { std::ignore = readTextFile(::testing::TempDir(), 9); }), "Is a directory"));
 }
 
+TEST(TextFile, RefusesUtf16ThatIsUnmarkedOrCutShort) {
+  EXPECT_TRUE(contains(errorOf([] { routingOf(utf16(kTrace, false)); }), "without its byte-order mark"));
+  EXPECT_TRUE(contains(errorOf([] { routingOf("\xff\xfe" + utf16(kTrace, false) + '0'); }), "cut short"));
+}
+
 TEST(RoutingFile, ReadsATraceHoweverItWasSaved) {
   for (const std::string& text : {
            kTrace,
            "\xef\xbb\xbf" + kTrace,
            "\xff\xfe" + utf16(kTrace, false),
            "\xfe\xff" + utf16(kTrace, true),
-           utf16(kTrace, false),
            "# " + kTrace,
            "Layer 3, \"morning\" run\n\n" + kTrace + ",,,\n\n# the end",
            "expert_0,expert_1,weight_0,weight_1\r\n3,1,0.75,0.25\r\n0,-1,1,nan"s,
@@ -176,20 +181,30 @@ TEST(Model, BadConfigsNameTheCause) {
   }
 }
 
-TEST(Model, PublishedConfigsLoadAndAgreeWithThePresets) {
-  const std::string folder = recording("model_configs");
-  if (folder.empty()) GTEST_SKIP() << "no published configs here";
-  int compared = 0;
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    SCOPED_TRACE(entry.path());
-    const Model published = findModel(entry.path());
-    Model preset;
-    if (!errorOf([&] { preset = findModel(entry.path().filename()); }).empty()) continue;
+TEST(Model, PresetsAgreeWithThePublishedShapes) {
+  const auto config = [](const char* type, int hidden, int experts, int topk, const std::string& router = "") {
+    return fmt::format(R"({{"model_type": "{}", "hidden_size": {}, "num_experts": {}, "num_experts_per_tok": {}, {}}})",
+                       type, hidden, experts, topk, router);
+  };
+  const std::string normed = R"("norm_topk_prob": true, )";
+  const std::string scaled = normed + R"("topk_method": "noaux_tc", "routed_scaling_factor": )";
+  for (const auto& [name, text] : Cases{
+           {"Qwen/Qwen3-30B-A3B", config("qwen3_moe", 2048, 128, 8, normed)},
+           {"Qwen/Qwen3-235B-A22B", config("qwen3_moe", 4096, 128, 8, normed)},
+           {"deepseek-ai/DeepSeek-V3",
+            config("deepseek_v3", 7168, 256, 8, scaled + R"(2.5, "n_group": 8, "topk_group": 4)")},
+           {"deepseek-ai/DeepSeek-V4-Flash", config("deepseek_v4", 4096, 256, 6, scaled + "1.5")},
+           {"mistralai/Mixtral-8x7B-v0.1", config("mixtral", 4096, 8, 2)},
+           {"moonshotai/Kimi-K2-Instruct", config("kimi_k2", 7168, 384, 8, scaled + "2.827")},
+           {"openai/gpt-oss-20b", config("gpt_oss", 2880, 32, 4)},
+           {"openai/gpt-oss-120b", config("gpt_oss", 2880, 128, 4)},
+       }) {
+    const Model published = modelOf(text);
+    const Model preset = findModel(name);
     EXPECT_EQ(std::tie(published.hidden, published.experts, published.topk, published.rule),
-              std::tie(preset.hidden, preset.experts, preset.topk, preset.rule));
-    ++compared;
+              std::tie(preset.hidden, preset.experts, preset.topk, preset.rule))
+        << name;
   }
-  EXPECT_GE(compared, 8);
 }
 
 }  // namespace

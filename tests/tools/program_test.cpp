@@ -46,15 +46,16 @@ TEST(ProbeCommand, PassesOnTwentyFourRanks) {
   EXPECT_EQ(shapeOf(pass("probe --ranks 24 --tokens 16")), "24 ranks, 1 nodes, 2048 x 128 x 8");
 }
 
-TEST(ProbeCommand, PassesOnRecordedConfigsAndRouting) {
-  const std::string config = recording("model_configs/Qwen--Qwen3-30B-A3B/config.json");
-  if (config.empty()) GTEST_SKIP() << "no recordings here";
-  EXPECT_EQ(shapeOf(pass("probe --ranks 3 --model " + config)), "3 ranks, 1 nodes, 2048 x 128 x 8");
-  for (const auto& [model, file] : {std::pair{"granite-1b-a400m", "chat"},
-                                    {"granite-1b-a400m", "serving"},
-                                    {"olmoe-1b-7b", "expert_counts"},
-                                    {"mixtral-8x7b", "expert_counts"}}) {
-    pass(fmt::format("probe --ranks 3 --model {0} --routing {1}/{0}_{2}.csv", model, recording("routing"), file));
+TEST(ProbeCommand, PassesOnAConfigWithATraceOrLoads) {
+  const TempFolder folder;
+  folder.write("config.json",
+               R"({"model_type": "mixtral", "hidden_size": 96, "num_local_experts": 4, "num_experts_per_tok": 2})");
+  for (const char* routing : {"layer,token,expert_0,expert_1,weight_0,weight_1\n0,0,3,1,0.7,0.3\n0,1,0,3,0.5,0.5\n",
+                              "layer,token,expert_0,expert_1\n0,0,2,1\n1,0,0,3\n",
+                              "domain,layer,expert,count\nweb,0,0,900\nweb,0,1,40\nweb,0,2,0\nweb,0,3,60\n"}) {
+    const Ended ended = pass(
+        fmt::format("probe --ranks 3 --model {} --routing {}", folder.path(), folder.write("routing.csv", routing)));
+    EXPECT_EQ(shapeOf(ended), "3 ranks, 1 nodes, 96 x 4 x 2");
   }
 }
 

@@ -9,7 +9,7 @@
 #include <set>
 
 #include "engine/standings.hpp"
-#include "support/ranks.hpp"
+#include "support/tripwire.hpp"
 
 namespace crossdock::test {
 namespace {
@@ -38,12 +38,13 @@ void roundTrip(Exchange& exchange, Layout layout = Layout::kExpert) {
 TEST(SlowestRank, IsNamedByAllRanksAndByItself) {
   for (const Cluster& cluster : {Cluster::of({3}), Cluster::of({1, 2})}) {
     const auto lags = runRanks(cluster, [](Rank& rank) {
+      Tripwire tripwire;
       Exchange exchange(rank.group(), rank.options(kExperts));
       EXPECT_EQ(exchange.statistics().slowestRank, std::nullopt) << "set-up does not count";
       // The others wait a while for rank 2 and longer for rank 0, which therefore waits for rank 2 alone.
       for (const auto& [late, seconds] : {std::pair{2, 0.02}, {0, 0.5}}) {
         rank.sync();
-        if (rank.rank() == late) sleepSeconds(seconds);
+        tripwire.makeLate(rank, late, protocol::CallKind::kBarrier, seconds);
         exchange.barrier();
       }
       exchange.barrier();
@@ -98,10 +99,10 @@ TEST(Profile, HoldsTheRowsOfExactlyTheCallsThatItWasOnFor) {
 
 TEST(Profile, ChargesAWaitToItsPhaseAndToTheLateRank) {
   runRanks(Cluster::of({2}), [](Rank& rank) {
+    Tripwire tripwire;
     Exchange exchange(rank.group(), rank.options(kExperts));
     exchange.setProfiling(true);
-    rank.sync();
-    if (rank.rank() == 1) sleepSeconds(0.4);
+    tripwire.makeLate(rank, 1, protocol::CallKind::kDispatch, 0.4);
     const double start = now();
     roundTrip(exchange);
     const double elapsed = now() - start;

@@ -12,7 +12,7 @@
 
 #include "base/files.hpp"
 #include "engine/trace_file.hpp"
-#include "support/ranks.hpp"
+#include "support/tripwire.hpp"
 
 namespace crossdock::test {
 namespace {
@@ -83,13 +83,13 @@ class Trace : public testing::Test {
 
 TEST_F(Trace, ShowsCallsPhasesAndWaitsOnOneClock) {
   runRanks(Cluster::of({2, 1}), [&](Rank& rank) {
+    Tripwire tripwire;
     Exchange exchange = traced(rank);
     const Tensor ids = Tensor::empty(DType::kInt32, 4, 1);
     std::fill_n(ids.row<int>(0), ids.rows, 0);
     const Tensor x = Tensor::empty(DType::kFP32, 4, 1);
     std::fill_n(x.row<float>(0), x.rows, 1.0F);
-    rank.sync();
-    if (rank.rank() == 2) sleepSeconds(0.4);
+    tripwire.makeLate(rank, 2, protocol::CallKind::kDispatch, 0.4);
     const Dispatched got = exchange.dispatchAsync(x, ids).wait();
     exchange.combine(got.rows, got.route);
     rank.sync();

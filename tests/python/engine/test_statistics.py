@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import crossdock
 
@@ -16,8 +17,12 @@ def test_all_ranks_name_the_slowest_and_the_profile_says_where_they_waited(run_r
         with pytest.raises(ValueError, match="profiling"):
             ex.profiling = "no"
         if world.rank == 0:
-            time.sleep(0.5)
-        ex.dispatch(torch.ones(3 + world.rank, 4), torch.ones(3 + world.rank, 1, dtype=torch.int64))
+            dist.barrier()
+            time.sleep(0.5)  # It is late by this much, counted from when rank 1's call has begun.
+        call = ex.engine.dispatch_async(torch.ones(3 + world.rank, 4), torch.ones(3 + world.rank, 1, dtype=torch.int64))
+        if world.rank == 1:
+            dist.barrier()
+        call.wait()
         ex.profiling = False
         ex.engine.barrier()
         totals = ex.statistics()

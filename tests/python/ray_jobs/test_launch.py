@@ -83,10 +83,11 @@ def test_the_train_gate_passes(cluster):
 def test_the_first_failure_comes_first_and_gives_the_exit_code(cluster, tmp_path):
     (tmp_path / "rank.sh").write_text(
         """
-        if [ "$RANK" = 2 ]; then echo "the cause: $1" >&2; touch failed; exit 4; fi
-        until [ -e failed ]; do sleep 0.1; done
+        if [ "$RANK" = 2 ]; then echo "the cause: $1" >&2; echo $$ > pid; mv pid failed; exit 4; fi
+        until [ -e failed ] && ! kill -0 "$(cat failed)" 2>/dev/null; do sleep 0.1; done
         if [ "$RANK" = 3 ]; then exec sleep 600; fi
-        sleep 1; seq 200 >&2; echo "connection reset" >&2; exit 1
+        sleep 1  # Well beyond the error with which the workers' clocks are compared.
+        seq 200 >&2; echo "connection reset" >&2; exit 1
         """
     )
     text = "$(touch injected); 'a b'"

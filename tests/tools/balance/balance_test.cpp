@@ -1,11 +1,10 @@
-// balance() against brute force, against placements that are known to be perfect, and on recorded loads.
+// balance() against brute force, against placements that are known to be perfect, and on skewed loads.
 
 #include "plan/balance.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <fstream>
 #include <limits>
 #include <map>
 #include <numeric>
@@ -156,20 +155,23 @@ TEST(Balance, NamesWhatIsWrong) {
   EXPECT_EQ(refusal({Placement::kMaxTotalLoad - 1, 1}, Placement::kMaxRanks, std::numeric_limits<int>::max()), "");
 }
 
-TEST(Balance, IsWithinThreePercentOnEveryLayerAndDomainOfOlmoe) {
-  const std::string path = recording("routing/olmoe-1b-7b_expert_counts.csv");
-  if (path.empty()) GTEST_SKIP() << "no recordings here";
-  std::map<std::pair<std::string, std::string>, Loads> recorded;
-  std::ifstream file(path);
-  std::string domain, layer, expert, count;
-  for (getline(file, count); getline(getline(getline(getline(file, domain, ','), layer, ','), expert, ','), count);) {
-    recorded[{domain, layer}].push_back(std::stoll(count));
+TEST(Balance, IsWithinThreePercentOnEveryLayerAndDomainOfSkewedLoads) {
+  std::mt19937_64 random(1);
+  std::map<std::pair<std::string, int>, Loads> recorded;
+  std::string table = "domain,layer,expert,count\n";
+  for (const char* domain : {"code", "web"}) {
+    for (int layer = 0; layer < 6; ++layer) {
+      std::lognormal_distribution<double> load(10, 0.2 * (layer + 1));
+      for (int expert = 0; expert < 64; ++expert) {
+        const std::int64_t count = recorded[{domain, layer}].emplace_back(load(random));
+        table += fmt::format("{},{},{},{}\n", domain, layer, expert, count);
+      }
+    }
   }
-  ASSERT_EQ(recorded.size(), 18U);
+  const TempFile file(table);
   for (auto& [name, loads] : recorded) {
-    ASSERT_EQ(loads.size(), 64U);
     const std::string command =
-        fmt::format("balance {} --ranks 8 --domain {} --layer {} --json", path, name.first, name.second);
+        fmt::format("balance {} --ranks 8 --domain {} --layer {} --json", file.path(), name.first, name.second);
     SCOPED_TRACE(command);
     const std::int64_t withEqual = checkedBalance(loads, 8).maxLoad;
     const std::int64_t withAny = checkedBalance(loads, 8, 64).maxLoad;
