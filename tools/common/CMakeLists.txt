@@ -5,7 +5,7 @@ target_include_directories(crossdock_job PUBLIC ${PROJECT_SOURCE_DIR}/tools ${PR
 target_compile_definitions(crossdock_job PUBLIC CROSSDOCK_VERSION="${PROJECT_VERSION}")
 
 crossdock_tool(crossdock_tools_common USES crossdock crossdock_job crossdock_fabric SOURCES
-  progress.cpp report.cpp text.cpp version.cpp
+  process.cpp progress.cpp report.cpp text.cpp version.cpp
   determinism/rules.cpp
   document/atomic_file.cpp document/json_reader.cpp document/node.cpp document/writers.cpp document/yaml_reader.cpp
   input/csv.cpp input/environment.cpp input/settings.cpp input/spelling.cpp input/text_file.cpp

@@ -1,22 +1,14 @@
 #include "measure/bench/mpi_baseline.hpp"
 
-#include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
-#include <cstdio>
 #include <filesystem>
-#include <memory>
-#include <sstream>
-#include <thread>
 
 #include "common/document/document.hpp"
+#include "common/process.hpp"
 #include "common/text.hpp"
-#include "hooks/system.hpp"
 #include "measure/bench/baselines.hpp"
 #include "measure/launch/cores.hpp"
 
@@ -55,10 +47,7 @@ std::vector<std::string> mpiCommandFor(const std::string& program, const Workloa
   const std::vector<int> cpus = cpusByCore();
   const std::size_t share = cpus.size() / ranks;
   std::vector<std::string> words;
-  const auto add = [&](const std::string& line) {
-    std::istringstream in(line);
-    for (std::string word; in >> word;) words.push_back(word);
-  };
+  const auto add = [&](const std::string& line) { std::ranges::move(splitList(line, ' '), std::back_inserter(words)); };
   add(fmt::format(
       "mpirun --allow-run-as-root --oversubscribe --bind-to none --host localhost:{0} -n {0} --mca plm "
       "isolated --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader --mca mpi_yield_when_idle {1} "
@@ -74,53 +63,14 @@ std::vector<std::string> mpiCommandFor(const std::string& program, const Workloa
   return words;
 }
 
-using ScratchFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
-
-std::string startOf(const ScratchFile& file) {
-  std::string text(4096, '\0');
-  text.resize(std::max<ssize_t>(pread(fileno(file.get()), text.data(), text.size(), 0), 0));
-  return text;
-}
-
 /// Returns mpirun's standard output, or throws kUnavailable.
 std::string runMpi(std::vector<std::string> words, double limitSeconds) {
-  constexpr int kNotFound = 127;
-  const ScratchFile output(std::tmpfile(), std::fclose);
-  const ScratchFile errors(std::tmpfile(), std::fclose);
-  if (!output || !errors) hooks::throwSystemError("making a file for mpirun's output");
-  std::vector<char*> arguments(words.size() + 1);
-  std::transform(words.begin(), words.end(), arguments.begin(), [](std::string& word) { return word.data(); });
-  const pid_t child = fork();
-  if (child < 0) hooks::throwSystemError("starting mpirun");
-  if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGTERM);  // Unlike a kill, this lets mpirun take its ranks with it.
-    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(fileno(output.get()), STDOUT_FILENO);
-    dup2(fileno(errors.get()), STDERR_FILENO);
-    execvp(arguments[0], arguments.data());
-    _exit(kNotFound);
-  }
-
-  int status = 0;
-  const auto endsWithin = [&](double seconds) {
-    const auto deadline = hooks::Clock::now() + hooks::fromSeconds(seconds);
-    for (; waitpid(child, &status, WNOHANG) == 0; std::this_thread::sleep_for(std::chrono::milliseconds(20))) {
-      if (hooks::Clock::now() > deadline) return false;
-    }
-    return true;
-  };
-  if (!endsWithin(limitSeconds)) {
-    kill(child, SIGTERM);
-    if (!endsWithin(5) && kill(child, SIGKILL) == 0) endsWithin(1);
-    throw Error(ErrorCode::kUnavailable, fmt::format("its baseline did not finish within {:g} s.", limitSeconds));
-  }
-  if (status == 0) return startOf(output);
-  if (WEXITSTATUS(status) == kNotFound) throw Error(ErrorCode::kUnavailable, "there is no mpirun in PATH.");
-  std::istringstream said(startOf(errors));
-  std::string line;
-  while (getline(said, line) && folded(line).empty()) {
-  }
-  throw Error(ErrorCode::kUnavailable, fmt::format("mpirun failed: {}", line));
+  const Finished mpirun = runProcess({std::move(words), limitSeconds});
+  if (mpirun.succeeded) return mpirun.answers;
+  std::vector<std::string> lines = splitList(mpirun.output, '\n');
+  std::erase_if(lines, [](const std::string& line) { return folded(line).empty(); });
+  throw Error(ErrorCode::kUnavailable,
+              fmt::format("mpirun {}{}", mpirun.ending, lines.empty() ? "." : ": " + lines[0]));
 }
 
 }  // namespace
