@@ -234,8 +234,11 @@ TEST_F(Rendezvous, RefusesWithTheReasonAndGoesOn) {
 }
 
 TEST_F(Rendezvous, ATimeoutMentionsWhoWasRefused) {
-  auto zero = inBackground([&] { return errorOf([&] { std::ignore = meet(invite(0, 2, 2)); }); });
+  auto zero = inBackground([&] { return errorOf([&] { std::ignore = meet(invite(0, 3)); }); });
   EXPECT_THROW(std::ignore = meet(invite(1, 4)), Error);
+  // A rank without patience ends the wait, so the timeout cannot come before the refusal.
+  Connection two = sitDown(2, 3);
+  two.send(FrameKind::kOffer, encodeOffer({0, ""}));
   EXPECT_THAT(zero.get(), IsError(ErrorCode::kTimeout, Ranks{1}, "it counts 4 ranks"));
 }
 
