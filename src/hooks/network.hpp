@@ -14,7 +14,7 @@ using net::Nic;
 using net::Reach;
 using net::splitNames;
 using net::Sysfs;
-using net::toText;
+
 using net::tryLink;
 
 }  // namespace crossdock::hooks

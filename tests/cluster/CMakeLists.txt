@@ -8,5 +8,5 @@ add_executable(cluster_test fault_test.cpp network.cpp probe_test.cpp)
 target_compile_options(cluster_test PRIVATE -O0)
 target_compile_definitions(cluster_test PRIVATE CROSSDOCK_PROGRAM="$<TARGET_FILE:crossdock_program>")
 target_link_libraries(cluster_test PRIVATE
-  crossdock_job crossdock_test_support GTest::gmock GTest::gtest_main fmt::fmt nlohmann_json::nlohmann_json)
+  crossdock_tools_common crossdock_test_support GTest::gmock GTest::gtest_main fmt::fmt nlohmann_json::nlohmann_json)
 add_dependencies(cluster_test crossdock_program)

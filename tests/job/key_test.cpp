@@ -1,11 +1,11 @@
-#include "common/job/key.hpp"
+
 
 #include <gmock/gmock.h>
 #include <sys/stat.h>
 
 #include <future>
 
-#include "crossdock/error.hpp"
+#include "common/job/rendezvous.hpp"
 
 namespace crossdock::tools::job {
 namespace {

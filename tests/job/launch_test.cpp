@@ -3,7 +3,6 @@
 #include <sstream>
 
 #include "common/job/launchers.hpp"
-#include "common/job/slurm.hpp"
 #include "common/job/sockets.hpp"
 #include "crossdock/error.hpp"
 

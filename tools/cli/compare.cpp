@@ -1,7 +1,7 @@
 #include <memory>
 
 #include "command.hpp"
-#include "inspect/compare/command.hpp"
+#include "inspect/compare/compare.hpp"
 
 namespace crossdock::tools::cli {
 

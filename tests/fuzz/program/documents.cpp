@@ -9,7 +9,6 @@
 #include "common/model/model.hpp"
 #include "fuzz/target.hpp"
 #include "inspect/compare/compare.hpp"
-#include "inspect/compare/value.hpp"
 #include "measure/workload/routing_file.hpp"
 
 namespace crossdock::fuzz {

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "common/job/launchers.hpp"
-#include "common/job/slurm.hpp"
 #include "common/job/sockets.hpp"
 #include "common/ranks/plan.hpp"
 #include "common/variables/variables.hpp"

@@ -10,8 +10,8 @@
 #include "common/machine/counters.hpp"
 #include "common/machine/nccl_conf.hpp"
 #include "fuzz/target.hpp"
-#include "inspect/doctor/search.hpp"
-#include "inspect/environment/discovery.hpp"
+#include "inspect/doctor/elf.hpp"
+#include "inspect/environment/profile.hpp"
 
 namespace crossdock::fuzz {
 namespace {
@@ -29,7 +29,8 @@ std::string packed(const Records&... records) {
 /// A shared library with one of everything that is read, and nothing else.
 std::string smallLibrary() {
   const std::string names = "\0.rodata\0liba.so\0call\0V_1\0"s;
-  const std::array<std::pair<Elf64_Word, std::string>, 5> sections{{
+  const std::array<std::pair<Elf64_Word, std::string>, 6> sections{{
+      {SHT_NULL, ""},
       {SHT_STRTAB, names},
       {SHT_DYNAMIC,
        packed(Elf64_Dyn{DT_SONAME, {9}}, Elf64_Dyn{DT_NEEDED, {9}}, Elf64_Dyn{DT_RUNPATH, {17}}, Elf64_Dyn{})},
@@ -38,33 +39,28 @@ std::string smallLibrary() {
       {SHT_PROGBITS, "NCCL_A\0NCCL_B\0"s},
   }};
   Elf64_Ehdr header{};
-  std::copy_n(ELFMAG "\2\1", SELFMAG + 2, header.e_ident);
+  std::copy_n(ELFMAG "\2\1\1", SELFMAG + 3, header.e_ident);
   header.e_type = ET_DYN;
   header.e_shoff = sizeof header;
   header.e_shentsize = sizeof(Elf64_Shdr);
   header.e_shnum = sections.size();
+  header.e_shstrndx = 1;
   std::string table;
   std::string contents;
   for (const auto& [type, bytes] : sections) {
     const std::size_t offset = sizeof header + sections.size() * sizeof(Elf64_Shdr) + contents.size();
-    table += packed(Elf64_Shdr{type == SHT_PROGBITS ? 1U : 0U, type, 0, 0, offset, bytes.size(), 0, 0, 0, 0});
+    table += packed(Elf64_Shdr{type == SHT_PROGBITS ? 1U : 0U, type, 0, 0, offset, bytes.size(), 1, 0, 0, 0});
     contents += bytes;
   }
   return packed(header) + table + contents;
 }
 
 void readElf(std::string_view input) {
-  const std::optional<doctor::ElfFile> file = doctor::ElfFile::read(scratchFile("liba.so", input), true);
+  const std::optional<doctor::ElfFile> file = doctor::ElfFile::read(scratchFile("liba.so", input));
   refuseUnless(file.has_value());
   const doctor::ElfFile& elf = file.value();
-  for (const std::string& name : elf.exportsStartingWith("")) check(elf.defines(name), "an export is defined");
+  for (const std::string_view name : elf.exports) check(elf.defines(name), "an export is defined");
   refuseUnless(elf.defines("call") && elf.defines("V_1") && !elf.constantsFrom("NCCL_").empty());
-}
-
-std::string smallLoaderCache() {
-  constexpr std::uint32_t kName = 72;
-  return "glibc-ld.so.cache1.1" + packed(std::uint32_t{1}, std::array<char, 24>{}) +
-         packed(std::array<std::uint32_t, 6>{0, kName + 5, kName}) + "/lib/liba.so\0"s;
 }
 
 void readConf(std::string_view input) {
@@ -74,12 +70,11 @@ void readConf(std::string_view input) {
   refuseUnless(conf.flaws.empty());
 }
 
-constexpr std::array<std::pair<const char*, const char*>, 21> kSysfs{{
+constexpr std::array<std::pair<const char*, const char*>, 19> kSysfs{{
     {"sys/class/dmi/id/product_name", "p5.48xlarge"},
     {"sys/class/net/eth0/device", ""},
     {"sys/class/net/eth0/speed", "100000"},
-    {"sys/class/net/eth0/mtu", "9000"},
-    {"sys/class/net/eth0/type", "1"},
+
     {"sys/class/net/eth0/operstate", "up"},
     {"sys/class/net/bond0/lower_eth0", ""},
     {"sys/class/net/bond0/bonding/slaves", "eth0 eth1"},
@@ -114,11 +109,11 @@ void readSysfs(std::string_view input) {
   for (const CounterReading& reading : readCounters({"r0", "eth0"}, machine.pathOf("/sys"))) {
     check(!reading.source.empty(), "a counter says where it came from, or why it is missing");
   }
-  for (const Discovery what : {Discovery::kRoceDevices, Discovery::kInfinibandDevices, Discovery::kTcpxoHostNic}) {
+  for (const char* what : {"roce-devices", "infiniband-devices", "tcpxo-host-nic"}) {
     const Found found = discover({"NAME", what}, machine);
     check(found.value.empty() != found.failure.empty(), "discovery has a value or a reason");
   }
-  refuseUnless(!discover({"NAME", Discovery::kRoceGidIndex}, machine).value.empty());
+  refuseUnless(!discover({"NAME", "roce-gid-index"}, machine).value.empty());
 }
 
 std::string soundSysfs() {
@@ -131,10 +126,6 @@ std::string soundSysfs() {
 
 Targets machineTargets() {
   return {{"elf", 2000, readElf, {smallLibrary()}},
-          {"loader_cache",
-           5000,
-           [](std::string_view input) { refuseUnless(!doctor::parseLoaderCache(input).empty()); },
-           {smallLoaderCache()}},
           {"nccl_conf", 5000, readConf, {"# Site\nNCCL_DEBUG=WARN\n\nNCCL_SOCKET_IFNAME==eth0\n"}},
           {"sysfs", 200, readSysfs, {soundSysfs()}}};
 }

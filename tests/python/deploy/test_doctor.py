@@ -108,7 +108,7 @@ def test_an_image_is_checked_without_its_node_or_a_launcher(install):
         ({"crossdock/_native.py": "cuda_architectures = str"}, "python3 was built without Crossdock's CUDA kernels"),
         ({"nemo_rl/algorithms/grpo.py": "import decord"}, "nemo_rl.algorithms.grpo: ModuleNotFoundError: No module"),
         ({"megatron/core/transformer/moe/fused_a2a.py": "HAVE_DEEP_EP = False"}, "went on without it"),
-        ({"torch.py": "import os; os._exit(0)"}, "cannot import torch: it ended the process with status 0"),
+        ({"torch.py": "import os; os._exit(0)"}, "cannot import torch: it exited with status 0"),
         ({"ray.py": "import os; raise OSError(os.environ['HF_TOKEN'])"}, "cannot import ray: OSError: <redacted>"),
     ],
 )

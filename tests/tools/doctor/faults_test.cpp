@@ -60,8 +60,8 @@ constexpr Case kLibraries[] = {
     {"RuntimeOnlyPackage", "", "NVSHMEM_HOME=~/nvshmem | /nvshmem/lib/other<", "warning dependencies: * lacks nvshmem.h and libnvshmem_device.a"},
     {"DevelopmentPackage", "", "NVSHMEM_HOME=~/nvshmem | /nvshmem/lib/libnvshmem_device.a< | /nvshmem/include/nvshmem.h<"},
 
-    {"Crash", "", "FAKE_NCCL=abort", "error libraries: loading @/nccl/lib/libnccl.so.2 crashed (Aborted), after printing \"token: none\""},
-    {"Exit", "", "FAKE_NCCL=exit", "error libraries: * ended the process with status 0"},
+    {"Crash", "", "FAKE_NCCL=abort", "error libraries: the process that loaded @/nccl/lib/libnccl.so.2 crashed (Aborted), after printing \"token: none\""},
+    {"Exit", "", "FAKE_NCCL=exit", "error libraries: * exited with status 0"},
     {"Hang", "", "FAKE_NCCL=hang | --load-timeout 3", "error libraries: * did not finish within 3 s"},
     {"Chatter", "", "FAKE_NCCL=print"},
     {"Stub", "", "^nccl_stub", "error symbols: * lacks ncclSend, ncclRecv"},

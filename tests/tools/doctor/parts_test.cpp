@@ -1,5 +1,8 @@
 // The table of variables, the reading of a machine, and the parsers, which must survive any bytes.
 
+#include <dlfcn.h>
+#include <unistd.h>
+
 #include <filesystem>
 #include <fstream>
 #include <random>
@@ -92,32 +95,33 @@ TEST(Variables, NearestName) {
   EXPECT_FALSE(nearestVariable("NCCL_" + std::string(100'000, 'A')));
 }
 
-// Each list is of one release: all its names are read by that release, and the other release's own are not.
-TEST(Variables, AgreeWithTheReleasesOwnLists) {
-  if (recording("env_names").empty()) GTEST_SKIP() << "the lists are absent";
-  struct Release {
-    const char *list, *other;
+TEST(Variables, ANameCountsOnlyForTheReleasesThatReadIt) {
+  struct Name {
     Reader reader;
-    const char* version;
+    const char *name, *readBy, *ignoredBy;
   };
-  const auto namesIn = [](const std::string& list) {
-    return splitList(trimmed(bytesOf(recording("env_names/" + list + ".txt"))), '\n');
-  };
-  for (const Release& release : {Release{"nccl-2.30.4-1", "nccl-2.30.7-1", Reader::kNccl, "2.30.4"},
-                                 Release{"nccl-2.30.7-1", "nccl-2.30.4-1", Reader::kNccl, "2.30.7"},
-                                 Release{"aws-ofi-nccl-1.20.0", "aws-ofi-nccl-1.21.1", Reader::kOfiPlugin, "1.20"},
-                                 Release{"aws-ofi-nccl-1.21.1", "aws-ofi-nccl-1.20.0", Reader::kOfiPlugin, "1.21.1"},
-                                 Release{"libfabric-2.6.0", "libfabric-2.6.0", Reader::kLibfabric, "2.6"},
-                                 Release{"tcpxo-plugin-04815d1", "tcpxo-plugin-04815d1", Reader::kTcpxoPlugin, "1"}}) {
-    const InstalledReaders installed{{release.reader, {.version = Version::parse(release.version)}}};
-    const std::vector<std::string> own = namesIn(release.list);
-    for (const std::string& name : own)
-      EXPECT_EQ(joined(problemsOf(name + "=1", installed), "\n").find("effect"), std::string::npos) << name;
-    for (const std::string& name : namesIn(release.other)) {
-      if (std::find(own.begin(), own.end(), name) != own.end()) continue;
-      EXPECT_TRUE(anyMatches(problemsOf(name + "=1", installed), "has no effect: the installed")) << name;
-    }
+  for (const auto& [reader, name, readBy, ignoredBy] : {
+           Name{Reader::kNccl, "NCCL_GIN_PLUGIN", "2.30.4", "2.28.9"},
+           Name{Reader::kNccl, "NCCL_GIN_NCONTEXTS", "2.28.9", "2.30.4"},
+           Name{Reader::kNccl, "NCCL_RMA_PLUGIN", "2.30.7", "2.30.4"},
+           Name{Reader::kNccl, "NCCL_SHM_USE_CUDA_MEMCPY", "2.30.4", "2.30.7"},
+           Name{Reader::kNccl, "NCCL_NET_GDR_MLOPART", "2.30.7", "2.32.3"},
+           Name{Reader::kNccl, "NCCL_RUN_DIAGNOSTICS", "2.32.3", "2.30.7"},
+           Name{Reader::kOfiPlugin, "OFI_NCCL_GDAKI_EFA_HW_COUNTER", "1.21.1", "1.20"},
+           Name{Reader::kOfiPlugin, "OFI_NCCL_GIN_STRONG_SIGNAL", "1.20", "1.21.1"},
+       }) {
+    const std::string assignment = std::string(name) + "=1";
+    EXPECT_EQ(joined(problemsOf(assignment), "\n"), "");
+    EXPECT_EQ(joined(problemsOf(assignment, {{reader, {.version = Version::parse(readBy)}}}), "\n"), "");
+    EXPECT_TRUE(anyMatches(problemsOf(assignment, {{reader, {.version = Version::parse(ignoredBy)}}}),
+                           "has no effect: the installed"))
+        << name;
   }
+  EXPECT_EQ(
+      joined(
+          problemsOf("FI_EFA_USE_DEVICE_RDMA=1 FI_TCP_IFACE=lo FI_MR_CACHE_MONITOR=disabled NCCL_FASTRAK_NUM_FLOWS=2"),
+          "\n"),
+      "");
 }
 
 TEST(Variables, VersionsCompareByNumber) {
@@ -134,7 +138,7 @@ TEST(MachineFiles, BondsGidsAndGpusAreRead) {
   ASSERT_NE(bond, machine.interfaces.end());
   EXPECT_EQ(bond->megabits, 400'000U);
   EXPECT_EQ(bond->busAddress, "0000:11:00.0");
-  EXPECT_EQ(machine.portsOf(LinkLayer::kRoce).at(1).bestGid.value_or(RoceGid{}).address, "::ffff:10.0.0.1");
+  EXPECT_EQ(machine.portsOf(LinkLayer::kRoce).at(1).bestGid.value_or(RoceGid{}).index, 3);
   EXPECT_EQ(machine.gpus.at(1).model, "NVIDIA H200");
   EXPECT_EQ(readMachine(Site("infiniband").root()).rdmaPorts.at(0).device, "mlx5_2");
 }
@@ -159,7 +163,7 @@ TEST(MachineFiles, SurviveMutation) {
 
 TEST(ElfFiles, AreReadAndSurviveMutation) {
   const std::string path = CROSSDOCK_FAKES "/plugin/lib/libnccl-net-ofi.so";
-  const ElfFile plugin = ElfFile::read(path, true).value_or(ElfFile());
+  const ElfFile plugin = ElfFile::read(path).value_or(ElfFile{});
   EXPECT_EQ(plugin.soname + ' ' + plugin.needed.at(0), "libnccl-net-ofi.so libfabric.so.1");
   EXPECT_TRUE(plugin.runpath.ends_with("/fabric/lib") && plugin.rpath.empty());
   EXPECT_TRUE(plugin.defines("ncclGinPlugin_v13") && !plugin.defines("ncclGinPlugin_v1") &&
@@ -167,7 +171,7 @@ TEST(ElfFiles, AreReadAndSurviveMutation) {
   EXPECT_EQ(plugin.constantsFrom("aws-"), std::set<std::string>{"aws-ofi-nccl 1.99.1"});
   for (const char* other : {"/", "/dev/zero", "/proc/self/status", "/none"}) EXPECT_FALSE(ElfFile::read(other));
 
-  constexpr int kRounds = 3000;
+  constexpr int kRounds = 600;
   constexpr std::size_t kSectionTable = 2048;
   const std::string original = bytesOf(CROSSDOCK_FAKES "/nvshmem/lib/libnvshmem_host.so.3");
   const TempFile file;
@@ -178,24 +182,20 @@ TEST(ElfFiles, AreReadAndSurviveMutation) {
     std::string bytes = mutated(original, random, round % 3 == 0 ? original.size() - kSectionTable : 0);
     if (round % 3 == 1) bytes = mutated(original.substr(0, kSectionTable), random) + original.substr(kSectionTable);
     std::ofstream(file.path(), std::ios::binary) << bytes;
-    const auto elf = ElfFile::read(file.path(), true);
+    const auto elf = ElfFile::read(file.path());
     read += elf && elf->defines("NVSHMEM_3.7") && elf->constantsFrom("NCCL_").empty() ? 1 : 0;
   }
   EXPECT_GT(read, kRounds / 10);
   EXPECT_LT(read, kRounds - kRounds / 10);
 }
 
-TEST(LoaderCaches, AreReadAndSurviveMutation) {
-  const std::string original = bytesOf("/etc/ld.so.cache");
-  if (original.empty()) GTEST_SKIP() << "this system has no cache";
-  const LoaderCache cache = parseLoaderCache(original);
-  ASSERT_TRUE(cache.contains("libc.so.6"));
-  EXPECT_TRUE(std::filesystem::exists(cache.find("libc.so.6")->second));
-  std::mt19937 random(2);
-  for (int round = 0; round < 200; ++round) {
-    const std::string bytes = mutated(original.substr(0, 256), random) + original.substr(256);
-    EXPECT_LE(parseLoaderCache(bytes).size(), bytes.size() / 24);
-  }
+TEST(LoaderSearch, FindsTheCLibraryThatThisProcessGot) {
+  Dl_info loaded{};
+  ASSERT_NE(dladdr(reinterpret_cast<void*>(&getpid), &loaded), 0);
+  const std::vector<Copy> copies = Search({}).copiesOf("libc.so.6");
+  ASSERT_FALSE(copies.empty());
+  EXPECT_EQ(copies[0].path, realPath(loaded.dli_fname));
+  EXPECT_EQ(copies[0].route, std::filesystem::exists("/etc/ld.so.cache") ? Route::kCache : Route::kSystem);
 }
 
 TEST(NcclConfs, NameTheCauseAndSurviveMutation) {

@@ -1,11 +1,10 @@
 // The report as a whole: its forms, secrets, ranks, and the page that lists the checks.
 
-#include "inspect/doctor/report.hpp"
-
 #include <filesystem>
 
 #include "common/input/environment.hpp"
 #include "common/text.hpp"
+#include "inspect/doctor/examination.hpp"
 #include "site.hpp"
 
 namespace crossdock::tools {
@@ -118,18 +117,19 @@ TEST(DoctorReport, StrictFailsOnAWarningAndBadFlagsAreRefused) {
   }
 }
 
-TEST(DoctorReport, TextFitsATerminalAndCarriesNoForeignEscapes) {
+TEST(DoctorReport, TextCarriesNoEscapesButItsOwnColours) {
   const Ended piped = Site("").change("LD_LIBRARY_PATH=/no\x1b[2Jwhere | ^nccl").start({}, false)->wait();
   EXPECT_EQ(occurrences(piped.out, "\x1b"), 0);
   EXPECT_TRUE(piped.out.ends_with("\nPASS: 1 note\n")) << piped.out;
 
-  const std::string words = joined(std::vector<std::string>(40, "word"), " ");
-  doctor::Examination examination{.results = {{.name = "paths", .facts = {words, words}}}};
-  examination.results[0].find(Severity::kError, words, words);
-  const std::string text = doctor::reportOf(examination, ExitCode::kFail, {.columns = 72}).text;
-  for (const std::string& line : splitList(text, '\n')) EXPECT_LE(line.size(), 72U) << line;
-  EXPECT_EQ(occurrences(text, "word"), 160);
-  EXPECT_TRUE(contains(doctor::reportOf(examination, ExitCode::kFail, {.colour = true}).text, "\x1b[1;31mFAIL"));
+  doctor::Examination examination{.results = {{.name = "paths", .facts = {"one", "two"}}, {.name = "bonds"}}};
+  examination.results[0].find(Severity::kError, "it is wrong", "mend it");
+  EXPECT_EQ(doctor::reportOf(examination, ExitCode::kFail, false).text,
+            "error       paths              one\n"
+            "                               two\n"
+            "ok          bonds\n\n"
+            "error (paths)\n  it is wrong\n  Remedy: mend it\n\nFAIL: 1 error\n");
+  EXPECT_TRUE(contains(doctor::reportOf(examination, ExitCode::kFail, true).text, "\x1b[1;31mFAIL"));
 }
 
 TEST(DoctorReport, ThisMachinesLibfabricAnswers) {

@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "common/document/document.hpp"
-#include "inspect/environment/script.hpp"
+#include "inspect/environment/resolve.hpp"
 #include "mutation.hpp"
 #include "program.hpp"
 
@@ -133,13 +133,14 @@ TEST(Source, TakesOverChangesButTheUsersOwnWin) {
 }
 
 TEST(Source, AScriptThatFailsStartsNothing) {
-  const Variables cases{{"echo 'set NCCL_LIB_DIR' >&2; return 1", "failed with status 1"},
+  const Variables cases{{"echo 'set NCCL_LIB_DIR' >&2; return 1", "exited with status 1"},
                         {": ${NCCL_LIB_DIR:?is needed}", "NCCL_LIB_DIR: is needed"},
-                        {"set -e\nfalse\nexport B=2", "failed with status 1"},
-                        {"set -euo pipefail\nNIC=$(exit 3)\nexport NIC", "failed with status 3"},
+                        {"set -e\nfalse\nexport B=2", "exited with status 1"},
+                        {"set -euo pipefail\nNIC=$(exit 3)\nexport NIC", "exited with status 3"},
                         {"if then", "syntax error"},
                         {"exec true", "left the shell"},
-                        {"kill -KILL $$", "signal 9"},
+                        {"yes", "printed more than 64 MiB"},
+                        {"kill -KILL $$", "crashed (Killed)"},
                         {"# comment\nexport A=1\r\n", "line 2: there is a carriage return"},
                         {"\ufeffexport A=1\n", "byte-order mark"}};
   for (const auto& [text, message] : cases) {
@@ -151,8 +152,23 @@ TEST(Source, AScriptThatFailsStartsNothing) {
   }
   EXPECT_TRUE(contains(run("env --source /no/such.sh").err, "No such file"));
   const TempFile endless("sleep 600\n");
-  EXPECT_TRUE(contains(errorOf([&] { (void)sourceScript(endless.path(), {}, std::chrono::milliseconds(50)); }),
-                       "did not end within 0.05 s"));
+  EXPECT_TRUE(contains(errorOf([&] { (void)sourceScript(endless.path(), {}, 0.05); }), "did not finish within 0.05 s"));
+}
+
+TEST(Source, ALongOutputKeepsItsEndAndShowsNoPartOfASecret) {
+  const TempFile script("seq 100000; echo $A_TOKEN$(printf %65530s x)");
+  const Ended ended = run("env --source " + script.path(), {{"A_TOKEN", "a-secret-that-ends-in-hunter2"}});
+  EXPECT_EQ(ended.exit, 0);
+  EXPECT_FALSE(contains(ended.err, "ter2"));
+  EXPECT_TRUE(contains(run("env --source " + TempFile("seq 100000").path()).err, "99999\n  100000\n"));
+}
+
+TEST(Source, ADaemonThatAScriptStartsLivesOnAndKeepsNobodyWaiting) {
+  const TempFile script("sleep 600 & export DAEMON=$!");
+  const pid_t daemon = std::stoi(run("run --source " + script.path() + " -- printenv DAEMON").out);
+  std::error_code failure;
+  EXPECT_FALSE(std::filesystem::read_symlink(fmt::format("/proc/{}/exe", daemon), failure).empty());
+  kill(daemon, SIGKILL);
 }
 
 TEST(Run, PassesOnWordsAndTheExitStatus) {

@@ -5,7 +5,6 @@
 #include <bit>
 #include <cmath>
 
-#include "inspect/compare/value.hpp"
 #include "mutation.hpp"
 #include "program.hpp"
 

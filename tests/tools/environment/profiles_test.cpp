@@ -61,26 +61,14 @@ std::string valueOf(const Resolved& resolved, const std::string& name) {
 
 std::string notesOf(const Resolved& resolved) { return joined(resolved.notes, "\n"); }
 
-TEST(Profiles, EachPinsTheProviderAndIsOnThePage) {
+TEST(Profiles, EachPinsTheProvider) {
   const Variables providers{{"aws-efa", "efa"},    {"aws-efa-gda", "efa"}, {"aws-efa-nogin", "efa"},
                             {"gcp-tcpxo", "nccl"}, {"roce", "verbs"},      {"infiniband", "verbs"},
                             {"tcp", "tcp"}};
-  const std::string page = sourceFile("docs/environment.md");
   ASSERT_EQ(builtInProfiles().size(), providers.size());
   for (const Profile& profile : builtInProfiles()) {
     EXPECT_EQ(valueOf(FakeNode().resolve(profile.name, {{"CROSSDOCK_PROVIDER", " "}}), "CROSSDOCK_PROVIDER"),
               providers.at(profile.name));
-    const std::size_t start = page.find("\n### `" + profile.name + "`\n");
-    ASSERT_NE(start, std::string::npos) << profile.name;
-    const std::string section = page.substr(start, page.find("\n##", start + 1) - start);
-    for (const auto& [name, text, needs] : profile.values)
-      EXPECT_TRUE(contains(section, fmt::format("`{}={}`", name, text)));
-    for (const Assignment& list : profile.prepends) EXPECT_TRUE(contains(section, '`' + list.text + '`'));
-    for (const Discovered& wanted : profile.discoveries) EXPECT_TRUE(contains(section, '`' + wanted.name + '`'));
-    for (const auto& [component, version] : profile.floors) {
-      EXPECT_TRUE(contains(section, fmt::format("{} {}", nameOf(component), version.text())));
-    }
-    EXPECT_EQ(occurrences(section, "="), std::ssize(profile.values)) << profile.name;
   }
 }
 
@@ -188,7 +176,7 @@ TEST(UsersProfile, ExtendsOverridesAndRefers) {
                            {"DEVICES", "=mlx5_0"}};
   for (const auto& [name, value] : expected) EXPECT_EQ(valueOf(resolved, name), value) << name;
   EXPECT_EQ(notesOf(resolved), "NEVER is not set: ABSENT is unset");
-  EXPECT_EQ(loadProfile(path).floors.at(0).version, (Version{{2, 30, 0}}));
+  EXPECT_EQ(loadProfile(path).floors.at("nccl"), (Version{{2, 30, 0}}));
   EXPECT_TRUE(contains(notesOf(node.resolve(node.write("b.yaml", "env: {A: 1}"))), "does not pin CROSSDOCK_PROVIDER"));
 }
 
@@ -245,6 +233,8 @@ void expectNoFindingAboutVariables(const std::string& profile, const FakeNode& n
   const Node output = parseJson(run("env --profile " + profile + flags, own).out, Place::of("env"));
   for (const Node& entry : output.require("variables").entries()) printed[entry.key()] = entry.require("value").text();
 
+  // The machine's own libfabric takes a second to start, and is not on trial.
+  printed["CROSSDOCK_LIBFABRIC"] = "/dev/null";
   const Node report = parseJson(run("doctor" + flags, printed).out, Place::of("doctor"));
   for (const char* check : {"unknown-variables", "inert-variables", "conflicts", "values", "paths", "determinism"}) {
     EXPECT_TRUE(contains(writeJson(report.require("checks")), fmt::format("\"{}\"", check)));

@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
-#include "common/job/key.hpp"
 #include "common/job/launchers.hpp"
 #include "common/job/rendezvous.hpp"
+#include "common/text.hpp"
 #include "crossdock/environment.hpp"
 
 namespace crossdock::tools {
@@ -14,10 +14,10 @@ job::Address addressOf(const Launch& launch) {
   if (const auto chosen = readText(Variable::kRendezvous)) return job::Address::parse(*chosen, "CROSSDOCK_RENDEZVOUS");
   if (launch.ranks == 1) return {};
   if (launch.rendezvous.empty()) {
-    throw Error(ErrorCode::kInvalidArgument,
-                fmt::format("rank {} of {} (from {}) cannot tell where rank 0 runs; on all ranks, set "
-                            "CROSSDOCK_RENDEZVOUS to its host and a free port, such as gpu-01:22500",
-                            launch.rank, launch.ranks, launch.origin));
+    rejectInput(
+        fmt::format("rank {} of {} (from {}) cannot tell where rank 0 runs; on all ranks, set "
+                    "CROSSDOCK_RENDEZVOUS to its host and a free port, such as gpu-01:22500",
+                    launch.rank, launch.ranks, launch.origin));
   }
   return job::Address::parse(launch.rendezvous, "the address derived from the launcher's variables");
 }

@@ -1,4 +1,4 @@
-#include "common/job/key.hpp"
+// The user's key, from which a job's token is made unless CROSSDOCK_TOKEN gives one.
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -9,8 +9,8 @@
 #include <array>
 #include <cstdlib>
 
-#include "crossdock/error.hpp"
-#include "hooks/system.hpp"
+#include "common/job/rendezvous.hpp"
+#include "common/text.hpp"
 
 namespace crossdock::tools::job {
 namespace {
@@ -55,8 +55,7 @@ std::string keyIn(const std::filesystem::path& folder) {
   const bool isOwn = fstat(opened.get(), &status) == 0 && isPrivate(status);
   std::string key(kKeyDigits, '\0');
   if (!isOwn || read(opened.get(), key.data(), key.size()) != std::ssize(key)) {
-    throw Error(
-        ErrorCode::kInvalidArgument,
+    rejectInput(
         fmt::format("{}, which admits ranks to your jobs, {}; delete it to get a new one, or set CROSSDOCK_TOKEN",
                     file.string(), isOwn ? "is too short" : "is not yours alone"));
   }
@@ -76,8 +75,7 @@ std::string userKey() {
   mkdir(local.c_str(), S_IRWXU);
   struct stat status {};
   if (lstat(local.c_str(), &status) != 0 || !isPrivate(status)) {
-    throw Error(
-        ErrorCode::kInvalidArgument,
+    rejectInput(
         fmt::format("the job needs a secret, but {}, and {} is not yours alone; set CROSSDOCK_TOKEN", obstacle, local));
   }
   fmt::print(stderr, "crossdock: {}, so the job's key is in {}, and serves this machine alone\n", obstacle, local);

@@ -15,7 +15,7 @@
 #include <system_error>
 #include <thread>
 
-#include "common/job/lineage.hpp"
+#include "common/text.hpp"
 
 namespace crossdock::tools::job {
 namespace {
@@ -84,17 +84,17 @@ int dial(const hooks::Descriptor& socket, const addrinfo& peer, Deadline deadlin
 Address Address::parse(std::string_view text, std::string_view origin) {
   const std::size_t colon = text.rfind(':');
   std::string_view host = text.substr(0, colon);
-  const int port = colon == std::string_view::npos ? 0 : parseInt(text.substr(colon + 1)).value_or(0);
+  const auto port = colon == std::string_view::npos ? 0 : parseInteger(text.substr(colon + 1)).value_or(0);
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   if (bracketed) host = host.substr(1, host.size() - 2);
   if (host.empty() || host.find_first_of(bracketed ? "[]/ " : "[]/ :") != std::string_view::npos || port < 1 ||
       port > UINT16_MAX) {
-    throw Error(ErrorCode::kInvalidArgument,
-                fmt::format("{} is \"{}\"; set CROSSDOCK_RENDEZVOUS to rank 0's host and a free port from 1 to 65535, "
-                            "such as gpu-01:22500 or [fd00::1]:22500",
-                            origin, text));
+    rejectInput(
+        fmt::format("{} is \"{}\"; set CROSSDOCK_RENDEZVOUS to rank 0's host and a free port from 1 to 65535, "
+                    "such as gpu-01:22500 or [fd00::1]:22500",
+                    origin, text));
   }
-  return {std::string(host), port};
+  return {std::string(host), static_cast<int>(port)};
 }
 
 std::string Address::text() const {

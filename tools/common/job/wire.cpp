@@ -23,8 +23,8 @@ void require(bool holds, const char* what) {
 
 /// Text from the wire ends up on terminals and in logs.
 std::string printable(std::string text) {
-  std::replace_if(
-      text.begin(), text.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
+  std::ranges::replace_if(
+      text, [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
   return text;
 }
 

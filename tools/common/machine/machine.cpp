@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <array>
 #include <cstring>
 #include <map>
 #include <set>
@@ -20,12 +20,10 @@ namespace fs = std::filesystem;
 
 std::string valueIn(const fs::path& file) { return std::string(trimmed(hooks::firstLine(file))); }
 
-int numberIn(const fs::path& file) { return static_cast<int>(parseInteger(valueIn(file)).value_or(0)); }
-
 std::vector<std::string> namesInOrder(const fs::path& folder) {
   std::vector<std::string> names = hooks::namesIn(folder);
-  std::sort(names.begin(), names.end(),
-            [](const std::string& a, const std::string& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
+  std::ranges::sort(names,
+                    [](const std::string& a, const std::string& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
   return names;
 }
 
@@ -41,7 +39,6 @@ bool isUp(const fs::path& interface) {
 }
 
 std::vector<Interface> readInterfaces(const fs::path& root) {
-  constexpr int kInfinibandType = 32;  // ARPHRD_INFINIBAND
   const hooks::Sysfs kernel(root);
   const fs::path folder = root / "sys/class/net";
   std::vector<Interface> interfaces;
@@ -53,10 +50,9 @@ std::vector<Interface> readInterfaces(const fs::path& root) {
                     .busAddress = kernel.busAddressOfInterface(name),
                     .up = isUp(folder / name),
                     .local = nic.reach != hooks::Reach::kNetwork,
-                    .infiniband = numberIn(folder / name / "type") == kInfinibandType,
+
                     .defaultRoute = nic.defaultRoute,
-                    .megabits = nic.megabits,
-                    .mtu = numberIn(folder / name / "mtu")};
+                    .megabits = nic.megabits};
     std::istringstream members(valueIn(folder / name / "bonding/slaves"));
     for (std::string member; members >> member;) entry.members.push_back({member, isUp(folder / member)});
     interfaces.push_back(std::move(entry));
@@ -71,19 +67,15 @@ void readGids(const fs::path& root, const fs::path& folder, RdmaPort& port) {
   }
   interfaces.erase("");
   std::vector<hooks::Gid> table;
-  std::map<int, RoceGid> byIndex;
   for (const std::string& interface : interfaces) {
-    for (const hooks::Gid& gid : hooks::Sysfs(root).roceGids(port.device, interface)) {
-      table.push_back(gid);
-      byIndex[gid.index] = {gid.index, hooks::toText(gid.address), interface, gid.routed,
-                            hooks::isRoutable(gid.address)};
-    }
+    std::ranges::copy(hooks::Sysfs(root).roceGids(port.device, interface), std::back_inserter(table));
   }
-  for (const auto& [index, gid] : byIndex) port.gids.push_back(gid);
-  std::sort(table.begin(), table.end(), [](const hooks::Gid& a, const hooks::Gid& b) { return a.index < b.index; });
-  if (std::any_of(port.gids.begin(), port.gids.end(), [](const RoceGid& gid) { return gid.routable; })) {
-    port.bestGid = byIndex.at(hooks::chooseGid(table).index);
-  }
+  std::ranges::sort(table, {}, &hooks::Gid::index);
+  const auto describe = [](const hooks::Gid& gid) {
+    return RoceGid{gid.index, gid.routed, hooks::isRoutable(gid.address)};
+  };
+  std::ranges::transform(table, std::back_inserter(port.gids), describe);
+  if (std::ranges::any_of(port.gids, &RoceGid::routable)) port.bestGid = describe(hooks::chooseGid(table));
 }
 
 LinkLayer layerOf(const std::string& name, const fs::path& device, const fs::path& port) {
@@ -108,8 +100,7 @@ std::vector<RdmaPort> readRdmaPorts(const fs::path& root) {
                     .number = static_cast<int>(parseInteger(number).value_or(1)),
                     .layer = layerOf(name, device, folder),
                     .state = state.substr(state.rfind(' ') + 1),
-                    .gigabits = std::max(parseReal(rate.substr(0, rate.find(' '))).value_or(0), 0.0),
-                    .busAddress = hooks::Sysfs(root).busAddressOfRdmaDevice(name)};
+                    .gigabits = std::max(parseReal(rate.substr(0, rate.find(' '))).value_or(0), 0.0)};
       if (port.layer == LinkLayer::kRoce) readGids(root, folder, port);
       ports.push_back(std::move(port));
     }
@@ -139,16 +130,8 @@ std::vector<Gpu> readGpus(const fs::path& root) {
 }  // namespace
 
 std::string_view nameOf(LinkLayer layer) {
-  switch (layer) {
-    case LinkLayer::kInfiniband:
-      return "InfiniBand";
-    case LinkLayer::kRoce:
-      return "RoCE";
-    case LinkLayer::kEfa:
-      return "EFA";
-    default:
-      return "RDMA";
-  }
+  constexpr std::array kNames{"InfiniBand", "RoCE", "EFA", "RDMA"};
+  return kNames.at(static_cast<std::size_t>(layer));
 }
 
 std::string Machine::pathOf(std::string_view file) const { return fs::path(root) / fs::path(file).relative_path(); }
@@ -169,6 +152,8 @@ std::vector<RdmaPort> Machine::portsOf(LinkLayer layer) const {
   std::erase_if(ports, [&](const RdmaPort& port) { return port.layer != layer; });
   return ports;
 }
+
+std::int64_t Machine::activePorts() const { return std::ranges::count_if(rdmaPorts, &RdmaPort::active); }
 
 Machine readMachine(const std::string& root) {
   std::error_code failure;

@@ -21,18 +21,17 @@ struct Interface {
   std::string busAddress{};  ///< Such as "0000:06:00.0"; for a bond or a VLAN, of the first device beneath it.
   bool up = false;
   bool local = false;  ///< Loopback, or a container runtime's: it does not leave the machine.
-  bool infiniband = false;
+
   bool defaultRoute = false;
   std::uint64_t megabits = 0;  ///< Per second, over all members; 0 if unknown.
-  int mtu = 0;
+
   std::vector<Member> members{};  ///< Of a bond.
 };
 
 /// A filled entry of a RoCE port's table of addresses.
 struct RoceGid {
   int index = 0;
-  std::string address;
-  std::string interface;
+
   bool version2 = false;
   bool routable = false;  ///< Not link-local.
 };
@@ -46,10 +45,9 @@ struct RdmaPort {
   std::string device;
   int number = 1;
   LinkLayer layer = LinkLayer::kOther;
-  std::string state{};  ///< Such as "ACTIVE" or "DOWN".
-  double gigabits = 0;  ///< Per second; 0 if unknown.
-  std::string busAddress{};
-  std::vector<RoceGid> gids{};       ///< By index. Only RoCE has any.
+  std::string state{};               ///< Such as "ACTIVE" or "DOWN".
+  double gigabits = 0;               ///< Per second; 0 if unknown.
+  std::vector<RoceGid> gids{};       ///< Only RoCE has any.
   std::optional<RoceGid> bestGid{};  ///< Routable; RoCE v2 before v1, then IPv4 before IPv6.
 
   [[nodiscard]] bool active() const { return state == "ACTIVE"; }
@@ -77,6 +75,7 @@ struct Machine {
   /// Nothing if the kernel module is not loaded, and "" if it does not tell its version.
   [[nodiscard]] std::optional<std::string> moduleVersion(std::string_view module) const;
   [[nodiscard]] std::vector<RdmaPort> portsOf(LinkLayer layer) const;
+  [[nodiscard]] std::int64_t activePorts() const;
 };
 
 /// `root` holds sys, proc and dev: "/", a host's mount in a container, or a copy. Throws kInvalidArgument if it is no

@@ -1,4 +1,4 @@
-#include "common/variables/conflicts.hpp"
+// What is wrong with values, alone or together. Names are judged elsewhere.
 
 #include <fmt/core.h>
 
@@ -121,7 +121,7 @@ class Rules {
     const auto same = [&](const VariableProblem& other) {
       return other.variable == name && other.severity >= severity;
     };
-    if (std::any_of(problems_.begin(), problems_.end(), same)) return;
+    if (std::ranges::any_of(problems_, same)) return;
     problems_.push_back({kind, severity, name, show(name) + ' ' + what, std::move(remedy)});
   }
 
@@ -134,7 +134,7 @@ class Rules {
     constexpr std::array kInstallation{"_VERSION", "_HOME", "_DIR", "_PREFIX", "_ROOT"};
     for (const auto& entry : values_) {
       const auto ends = [&](const char* ending) { return entry.first.ends_with(ending); };
-      if (entry.first.starts_with(prefix) && std::none_of(kInstallation.begin(), kInstallation.end(), ends)) {
+      if (entry.first.starts_with(prefix) && std::ranges::none_of(kInstallation, ends)) {
         idle(entry.first, cause);
       }
     }

@@ -3,7 +3,7 @@
 #include "common/variables/names.hpp"
 
 #include <array>
-#include <sstream>
+
 #include <utility>
 
 #include "common/determinism/rules.hpp"
@@ -179,12 +179,6 @@ constexpr std::array kRetirements{
     Retirement{"NCCL_CHECKS_DISABLE NCCL_RINGS", {"NCCL has dropped it", kRemove}},
 };
 
-template <typename Visit>
-void forEachWord(std::string_view words, Visit visit) {
-  std::istringstream in{std::string(words)};
-  for (std::string word; in >> word;) visit(word);
-}
-
 }  // namespace
 
 const std::map<std::string, KnownName, std::less<>>& knownNames() {
@@ -192,10 +186,10 @@ const std::map<std::string, KnownName, std::less<>>& knownNames() {
     std::map<std::string, KnownName, std::less<>> names;
     for (const VariableInfo& own : variables()) names.emplace(own.name, KnownName{Reader::kCrossdock});
     for (const Family& family : kFamilies) {
-      forEachWord(family.endings, [&](const std::string& ending) {
+      for (const std::string& ending : splitList(family.endings, ' ')) {
         names.emplace(std::string(family.prefix) + ending,
                       KnownName{family.reader, family.absentUpTo, family.absentFrom});
-      });
+      }
     }
     for (const VariableRule& rule : variableRules()) names.emplace(rule.name, KnownName{Reader::kOther});
     return names;
@@ -204,13 +198,10 @@ const std::map<std::string, KnownName, std::less<>>& knownNames() {
 }
 
 std::optional<RetiredName> findRetired(std::string_view name) {
-  std::optional<RetiredName> found;
   for (const Retirement& retirement : kRetirements) {
-    forEachWord(retirement.names, [&](const std::string& word) {
-      if (word == name) found = retirement.fate;
-    });
+    if (listHas(splitList(retirement.names, ' '), name)) return retirement.fate;
   }
-  return found;
+  return std::nullopt;
 }
 
 std::optional<std::string_view> openFamilyOf(std::string_view name) {

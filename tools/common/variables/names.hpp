@@ -31,4 +31,7 @@ struct RetiredName {
 [[nodiscard]] std::optional<Reader> readerOf(std::string_view name);
 [[nodiscard]] std::string_view nameOf(Reader reader);
 
+/// Adds what is wrong with the values.
+void findConflicts(const VariableValues& values, std::vector<VariableProblem>& problems);
+
 }  // namespace crossdock::tools

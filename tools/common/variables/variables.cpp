@@ -8,7 +8,7 @@
 #include "common/input/environment.hpp"
 #include "common/input/spelling.hpp"
 #include "common/text.hpp"
-#include "common/variables/conflicts.hpp"
+
 #include "common/variables/names.hpp"
 
 namespace crossdock::tools {
@@ -18,7 +18,7 @@ using Kind = VariableProblem::Kind;
 
 std::string inCapitals(std::string_view text) {
   std::string result(text);
-  std::transform(result.begin(), result.end(), result.begin(), [](unsigned char c) { return std::toupper(c); });
+  std::ranges::transform(result, result.begin(), [](unsigned char c) { return std::toupper(c); });
   return result;
 }
 
@@ -38,7 +38,7 @@ std::optional<std::string> nearestWithin(std::string_view name, std::size_t limi
 
 std::vector<std::string> sortedWords(std::string_view name) {
   std::vector<std::string> words = splitList(inCapitals(name), '_');
-  std::sort(words.begin(), words.end());
+  std::ranges::sort(words);
   return words;
 }
 
@@ -87,7 +87,7 @@ bool listsFamily(const InstalledReaders& installed, std::string_view prefix) {
 std::optional<VariableProblem> judgeName(const std::string& name, const std::string& value,
                                          const InstalledReaders& installed) {
   const auto holds = [&](const auto& reader) { return reader.second.names.contains(name); };
-  if (std::any_of(installed.begin(), installed.end(), holds)) return std::nullopt;
+  if (std::ranges::any_of(installed, holds)) return std::nullopt;
   if (const auto retired = findRetired(name)) {
     return VariableProblem{Kind::kNoEffect, Severity::kWarning, name,
                            fmt::format("{} has no effect: {}", showVariable(name, value), retired->cause),
@@ -117,7 +117,7 @@ std::vector<VariableProblem> checkVariables(const VariableValues& values, const 
   // A name that does harm is known after all.
   const std::vector<VariableProblem> all = problems;
   std::erase_if(problems, [&](const VariableProblem& problem) {
-    return std::any_of(all.begin(), all.end(), [&](const VariableProblem& other) {
+    return std::ranges::any_of(all, [&](const VariableProblem& other) {
       return other.variable == problem.variable && other.severity > problem.severity;
     });
   });
@@ -145,7 +145,7 @@ std::optional<std::string> nearestVariable(std::string_view name) {
 std::string showVariable(std::string_view name, std::string_view value) {
   if (isSecret(name, value)) return fmt::format("{}={}", name, kRedacted);
   const auto plain = [](unsigned char c) { return std::isgraph(c) != 0 && c != '"'; };
-  const bool bare = !value.empty() && value.size() <= 200 && std::all_of(value.begin(), value.end(), plain);
+  const bool bare = !value.empty() && value.size() <= 200 && std::ranges::all_of(value, plain);
   return fmt::format("{}={}", name, bare ? std::string(value) : inQuotes(value));
 }
 
@@ -168,10 +168,10 @@ bool libfabricAllows(const VariableValues& values, std::string_view family) {
   if (filter.empty()) return true;
   std::string list(filter.substr(excludes ? 1 : 0));
   // tcp;ofi_rxm serves TCP, but verbs is used without such a layer, and libfabric matches whole names.
-  if (family != "verbs") std::replace(list.begin(), list.end(), ';', ',');
+  if (family != "verbs") std::ranges::replace(list, ';', ',');
   const std::vector<std::string> names = splitList(list, ',');
   // "net" is another provider of the tcp family, so excluding it leaves "tcp".
-  const bool named = std::any_of(names.begin(), names.end(), [&](const std::string& name) {
+  const bool named = std::ranges::any_of(names, [&](const std::string& name) {
     return excludes || family == "verbs" ? folded(name) == family : providerFamily(name) == family;
   });
   return named != excludes;

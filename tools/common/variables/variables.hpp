@@ -2,6 +2,7 @@
 
 // Which environment variables anything reads, which have outlived their reader, and which contradict each other.
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -15,6 +16,10 @@
 namespace crossdock::tools {
 
 using VariableValues = std::map<std::string, std::string>;
+
+[[nodiscard]] bool listHas(const auto& list, const auto& item) {
+  return std::find(list.begin(), list.end(), item) != list.end();
+}
 
 enum class Severity : std::uint8_t { kNote, kWarning, kError };
 /// "note", "warning" or "error".

@@ -1,4 +1,4 @@
-#include "inspect/compare/command.hpp"
+// `compare`, and its report as text and as JSON.
 
 #include <fmt/core.h>
 
@@ -8,9 +8,9 @@
 
 #include "common/document/document.hpp"
 #include "common/input/environment.hpp"
-#include "common/report.hpp"
+
 #include "common/text.hpp"
-#include "inspect/compare/value.hpp"
+#include "inspect/compare/compare.hpp"
 
 namespace crossdock::tools {
 namespace {
@@ -18,8 +18,8 @@ namespace {
 /// A log may hold its run's configuration.
 std::string shown(const std::string& key, const LoggedValue& value) {
   std::string name = key;
-  std::replace_if(
-      name.begin(), name.end(), [](char c) { return c == '.' || c == '/' || c == '-' || c == ' '; }, '_');
+  std::ranges::replace_if(
+      name, [](char c) { return c == '.' || c == '/' || c == '-' || c == ' '; }, '_');
   return notationOf(value.text) == Notation::kText ? printable(name, value.text) : value.text;
 }
 

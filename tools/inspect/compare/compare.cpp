@@ -5,8 +5,6 @@
 #include <set>
 #include <utility>
 
-#include "inspect/compare/value.hpp"
-
 namespace crossdock::tools {
 namespace {
 
@@ -30,8 +28,8 @@ class Comparer {
   Comparer(const KeyTable& keys, const KeyChoice& choice) : names_(keys.names()) {
     for (const std::string& name : names_) {
       const auto matches = [&](const std::string& pattern) { return matchesKey(pattern, name); };
-      ignored_.push_back(std::none_of(choice.keep.begin(), choice.keep.end(), matches) &&
-                         (isMeasurement(name) || std::any_of(choice.ignore.begin(), choice.ignore.end(), matches)));
+      ignored_.push_back(std::ranges::none_of(choice.keep, matches) &&
+                         (isMeasurement(name) || std::ranges::any_of(choice.ignore, matches)));
       if (ignored_.back()) result_.ignoredKeys.push_back(name);
     }
     for (auto& ofLog : precision_) ofLog.resize(names_.size());
@@ -62,7 +60,7 @@ class Comparer {
     for (std::size_t side = 0; side < 2; ++side) {
       const std::vector<Precision>& ofLog = precision_[side];
       const bool fixedWidth = (side == 0 ? a : b).format() == LogFormat::kMegatron;
-      const bool anyFull = std::any_of(ofLog.begin(), ofLog.end(), [](const Precision& key) { return key.full; });
+      const bool anyFull = std::ranges::any_of(ofLog, [](const Precision& key) { return key.full; });
       for (std::size_t key = 0; key < names_.size(); ++key) {
         // A constant such as a learning rate of 0.001 is short even in a log that rounds nothing.
         const Precision& seen = ofLog[key];
@@ -82,8 +80,8 @@ class Comparer {
       if (!ignored_[value.key]) kept.push_back(&value);
     }
     // Addresses ascend in the order of the file.
-    std::sort(kept.begin(), kept.end(),
-              [](const LoggedValue* x, const LoggedValue* y) { return std::pair(x->key, x) < std::pair(y->key, y); });
+    std::ranges::sort(
+        kept, [](const LoggedValue* x, const LoggedValue* y) { return std::pair(x->key, x) < std::pair(y->key, y); });
     return kept;
   }
 

@@ -45,4 +45,12 @@ struct Comparison {
 /// A key that comes several times in a step is compared in the order of the files.
 [[nodiscard]] Comparison compareLogs(const Log& a, const Log& b, const KeyTable& keys, const KeyChoice& choice = {});
 
+struct CompareFlags {
+  Flag a, b, stepKey;
+  KeyChoice keys;
+};
+
+/// Throws kInvalidArgument for a log that cannot be read.
+[[nodiscard]] Report runCompare(const CompareFlags& flags);
+
 }  // namespace crossdock::tools

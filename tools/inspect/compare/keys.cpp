@@ -1,13 +1,14 @@
-#include "inspect/compare/keys.hpp"
+// The names under which logs keep their values.
 
 #include <fnmatch.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <span>
 
 #include "common/text.hpp"
+#include "common/variables/variables.hpp"
+#include "inspect/compare/log.hpp"
 
 namespace crossdock::tools {
 namespace {
@@ -51,10 +52,6 @@ std::vector<std::string> wordsOf(std::string_view key) {
   return words;
 }
 
-bool isAmong(std::span<const char* const> list, const std::string& word) {
-  return std::find(list.begin(), list.end(), word) != list.end();
-}
-
 }  // namespace
 
 std::uint32_t KeyTable::numberOf(const std::string& key) {
@@ -67,19 +64,17 @@ bool isMeasurement(std::string_view key) {
   const std::string whole = normalised(key);
   const std::vector<std::string> words = wordsOf(key);
   if (words.empty()) return false;
-  if (std::any_of(kGroups.begin(), kGroups.end(), [&](const char* group) { return whole.starts_with(group); }))
-    return true;
+  if (std::ranges::any_of(kGroups, [&](const char* group) { return whole.starts_with(group); })) return true;
   const auto result =
-      std::find_if(words.rbegin(), words.rend(), [](const std::string& word) { return isAmong(kResults, word); });
+      std::find_if(words.rbegin(), words.rend(), [](const std::string& word) { return listHas(kResults, word); });
   if (result != words.rend()) {
     // As in "timer_loss" and "reward_compute_time", but not "time_weighted_loss".
     const auto end = std::next(result) == words.rend() ? words.rend() : std::next(result, 2);
     return std::any_of(words.rbegin(), end, [](const std::string& word) { return word == "time" || word == "timer"; });
   }
-  return (isAmong(kUnits, words.back()) && whole != "s") ||
-         std::any_of(words.begin(), words.end(), [](const std::string& word) { return isAmong(kMeasures, word); }) ||
-         std::any_of(kPhrases.begin(), kPhrases.end(),
-                     [&](const char* phrase) { return whole.find(phrase) != std::string::npos; });
+  return (listHas(kUnits, words.back()) && whole != "s") ||
+         std::ranges::any_of(words, [](const std::string& word) { return listHas(kMeasures, word); }) ||
+         std::ranges::any_of(kPhrases, [&](const char* phrase) { return whole.find(phrase) != std::string::npos; });
 }
 
 bool matchesKey(std::string_view pattern, std::string_view key) {

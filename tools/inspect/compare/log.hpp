@@ -3,17 +3,53 @@
 // A run's logged values by step, whatever format they came in.
 
 #include <compare>
-#include <cstddef>
+
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
-#include "inspect/compare/keys.hpp"
-
 namespace crossdock::tools {
+
+/// Numbers the keys of the logs that are compared, in the order in which they first appear. Letter case does not
+/// count, and a space or a hyphen is the same as an underscore.
+class KeyTable {
+ public:
+  static constexpr std::size_t kMaxKeys = 65'536;
+  static constexpr std::size_t kMaxKeyBytes = 1024;
+
+  std::uint32_t numberOf(const std::string& key);
+  /// As each was first spelled.
+  [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
+
+ private:
+  std::unordered_map<std::string, std::uint32_t> numbers_;
+  std::vector<std::string> names_;
+};
+
+/// Whether the key is about time, speed, memory or power, which no two runs share.
+[[nodiscard]] bool isMeasurement(std::string_view key);
+
+/// Whether a shell pattern, such as "eval/*", matches the key, by KeyTable's idea of sameness.
+[[nodiscard]] bool matchesKey(std::string_view pattern, std::string_view key);
+
+/// Values stay text, so that no bit is lost on the way. This is how one is written.
+enum class Notation : std::uint8_t {
+  kText,
+  kInteger,  ///< Of any size.
+  kNotFinite,
+  kShortReal,  ///< Too few digits to tell two neighbouring 32-bit floats apart.
+  kFullReal,   ///< Nine significant digits or more, or hexadecimal.
+};
+
+[[nodiscard]] Notation notationOf(std::string_view text);
+
+/// Numbers are the same if they read as the same bits, however they are written: 0.5 is 5E-01 and 0x1p-1, but 0.0 is
+/// not -0.0. An integer is never rounded. NaN is the same as a NaN of its sign.
+[[nodiscard]] bool sameValue(std::string_view a, std::string_view b);
 
 enum class LogFormat : std::uint8_t { kJsonLines, kCsv, kMegatron };
 

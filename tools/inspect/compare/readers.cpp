@@ -10,7 +10,6 @@
 #include "common/input/text_file.hpp"
 #include "common/text.hpp"
 #include "inspect/compare/log.hpp"
-#include "inspect/compare/value.hpp"
 
 namespace crossdock::tools {
 namespace {
@@ -132,15 +131,14 @@ void readGoldenValues(Log& log, const Node& root) {
 /// Spreadsheets in much of the world write 2,5.
 std::string withDecimalPoint(std::string_view cell) {
   std::string text(cell);
-  std::replace(text.begin(), text.end(), ',', '.');
+  std::ranges::replace(text, ',', '.');
   return notationOf(text) == Notation::kText ? std::string(cell) : text;
 }
 
 void readCsv(Log& log, std::string text) {
   const auto isHeader = [&](const CsvReader& table) {
     const std::vector<std::string>& names = table.columns();
-    return names.size() > 1 &&
-           std::any_of(names.begin(), names.end(), [&](const std::string& name) { return log.isStepKey(name); });
+    return names.size() > 1 && std::ranges::any_of(names, [&](const std::string& name) { return log.isStepKey(name); });
   };
   CsvReader table(log.path(), std::move(text), isHeader,
                   "a column such as step or iteration (and it is neither JSON Lines nor Megatron's log)");

@@ -1,4 +1,4 @@
-#include "inspect/compare/value.hpp"
+// When two logged values are the same.
 
 #include <fmt/core.h>
 
@@ -9,6 +9,7 @@
 #include <string>
 
 #include "common/text.hpp"
+#include "inspect/compare/log.hpp"
 
 namespace crossdock::tools {
 namespace {

@@ -3,18 +3,15 @@
 // A check is a function from the evidence to a result. To add one, write it, list it at the foot of its file, and
 // describe it in docs/doctor.md.
 
-#include <cstdint>
-#include <span>
-#include <string>
-#include <string_view>
-#include <utility>
-#include <vector>
+#include <fmt/core.h>
 
-#include "common/variables/variables.hpp"
+#include <algorithm>
+#include <array>
+
+#include "common/text.hpp"
+#include "inspect/doctor/evidence.hpp"
 
 namespace crossdock::tools::doctor {
-
-struct Evidence;
 
 struct Finding {
   Severity severity;
@@ -54,12 +51,12 @@ struct Check {
   Scope scope = Scope::kImage;
 };
 
-[[nodiscard]] std::span<const Check> libraryChecks();
-[[nodiscard]] std::span<const Check> stackChecks();
-[[nodiscard]] std::span<const Check> networkChecks();
-[[nodiscard]] std::span<const Check> hostChecks();
-[[nodiscard]] std::span<const Check> variableChecks();
-[[nodiscard]] std::span<const Check> jobChecks();
-[[nodiscard]] std::span<const Check> pythonChecks();
+[[nodiscard]] std::vector<Check> libraryChecks();
+[[nodiscard]] std::vector<Check> stackChecks();
+[[nodiscard]] std::vector<Check> networkChecks();
+[[nodiscard]] std::vector<Check> hostChecks();
+[[nodiscard]] std::vector<Check> variableChecks();
+[[nodiscard]] std::vector<Check> jobChecks();
+[[nodiscard]] std::vector<Check> pythonChecks();
 
 }  // namespace crossdock::tools::doctor

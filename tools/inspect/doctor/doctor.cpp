@@ -7,45 +7,34 @@
 
 #include "common/ranks/gather.hpp"
 #include "common/text.hpp"
-#include "inspect/doctor/evidence.hpp"
-#include "inspect/doctor/ranks.hpp"
-#include "inspect/doctor/report.hpp"
+#include "inspect/doctor/examination.hpp"
 
 namespace crossdock::tools {
 namespace {
 
 using namespace doctor;
 
-PythonRequest pythonRequestOf(const DoctorFlags& flags) {
-  PythonRequest request{flags.pythons, flags.imports,
-                        flagOrDefault("--import-timeout", flags.importTimeout, "300").seconds()};
-  for (const std::string& program : request.programs) {
+/// With their defaults filled in.
+DoctorFlags completed(DoctorFlags flags) {
+  // What GRPO with a Megatron policy imports. The second is where Megatron meets deep_ep.
+  if (flags.image && flags.imports.empty()) {
+    flags.imports = {"torch", "megatron.core.transformer.moe.fused_a2a", "transformers", "ray",
+                     "nemo_rl.algorithms.grpo"};
+  }
+  if (flags.pythons.empty() && !flags.imports.empty()) flags.pythons = {"python3"};
+  for (const std::string& program : flags.pythons) {
     if (trimmed(program).empty()) rejectInput("--python is empty; give an interpreter, such as .venv/bin/python");
   }
-  for (const std::string& name : request.modules) {
-    const std::vector<std::string> parts = splitList(name, '.');
-    if (parts.empty() || !std::all_of(parts.begin(), parts.end(), isVariableName))
+  for (const std::string& name : flags.imports) {
+    if (name.empty() || !std::ranges::all_of(splitList(name, '.'), isVariableName))
       rejectInput(fmt::format("--import is {}; give one module, such as megatron.core", inQuotes(name)));
   }
-  if (flags.image && request.modules.empty()) request.modules.assign(kFrameworks.begin(), kFrameworks.end());
-  if (request.programs.empty() && !request.modules.empty()) request.programs = {"python3"};
-  return request;
-}
-
-Request requestOf(const DoctorFlags& flags) {
-  Request request{.environment = {.deterministic = flags.deterministic, .root = flags.root.value_or("/")},
-                  .loadSeconds = flagOrDefault("--load-timeout", flags.loadTimeout, "5").seconds()};
-  if (flags.profile) request.environment.profile = loadProfile(*flags.profile);
-  for (const std::string& library : flags.load) {
+  for (std::string& library : flags.load) {
     if (trimmed(library).empty()) rejectInput("--load is empty; give a shared library's name or path");
-    std::error_code failure;
     // The loader would not look in the working directory for a bare name.
-    request.libraries.push_back(std::filesystem::exists(library, failure) ? std::filesystem::absolute(library).string()
-                                                                          : library);
+    if (access(library.c_str(), F_OK) == 0) library = std::filesystem::absolute(library);
   }
-  request.image = flags.image;
-  request.python = pythonRequestOf(flags);
-  return request;
+  return flags;
 }
 
 /// Nothing if this process is alone, and `result` then says why.
@@ -68,8 +57,8 @@ std::optional<Launch> findPeers(const DoctorFlags& flags, Result& result) {
 
 ExitCode runDoctor(const DoctorFlags& flags, const Publish& publish) {
   const double patience = flagOrDefault("--timeout", flags.timeout, "60").seconds();
-  Examination examination = examine(Evidence(requestOf(flags)));
-  const auto report = [&] { return reportOf(examination, examination.exitCode(flags.strict), styleOfOutput()); };
+  Examination examination = examine(Evidence(completed(flags)));
+  const auto report = [&] { return reportOf(examination, examination.exitCode(flags.strict), outputTakesColour()); };
 
   const auto launch = findPeers(flags, examination.results.back());
   Group group;

@@ -11,6 +11,13 @@
 namespace crossdock::tools::doctor {
 namespace {
 
+/// As a profile's floors name them.
+constexpr std::array<std::pair<std::string_view, Role>, 5> kLibraryComponents{{{"nccl", Role::kNccl},
+                                                                               {"nvshmem", Role::kNvshmem},
+                                                                               {"aws-ofi-nccl", Role::kNetPlugin},
+                                                                               {"libfabric", Role::kLibfabric},
+                                                                               {"gdrcopy", Role::kGdrcopy}}};
+
 VariableValues valuesOf(const Environment& environment) {
   VariableValues values;
   for (const auto& [name, given] : environment) values.emplace(name, given.text);
@@ -22,12 +29,6 @@ Environment withConf(Environment environment, const NcclConf& conf) {
   return environment;
 }
 
-/// The rules' defaults are judged apart, as they are missing from this process.
-EnvironmentRequest withoutRules(EnvironmentRequest request) {
-  request.deterministic = false;
-  return request;
-}
-
 Needs needsOf(const Evidence& evidence) {
   Needs needs;
   const Fabric fabric = evidence.profile ? evidence.profile->fabric : Fabric::kUnstated;
@@ -36,7 +37,8 @@ Needs needsOf(const Evidence& evidence) {
     std::optional<Need>& need = family == "efa" ? needs.efa : family == "verbs" ? needs.verbs : needs.tcp;
     need = Need{Severity::kError, evidence.show("CROSSDOCK_PROVIDER")};
   }
-  if (evidence.image && family.empty() && fabric == Fabric::kUnstated) needs.efa = Need{Severity::kError, "--image"};
+  if (evidence.flags.image && family.empty() && fabric == Fabric::kUnstated)
+    needs.efa = Need{Severity::kError, "--image"};
   if (fabric == Fabric::kEfa) needs.efa = Need{Severity::kError, "profile " + evidence.profile->name};
   if (fabric == Fabric::kRoce || fabric == Fabric::kInfiniband) {
     needs.verbs = Need{Severity::kError, "profile " + evidence.profile->name};
@@ -60,18 +62,6 @@ Needs needsOf(const Evidence& evidence) {
   return needs;
 }
 
-std::map<std::string, Answer> tryLinks(const Evidence& evidence, double seconds) {
-  std::map<std::string, Answer> trials;
-  const Needs& needs = evidence.needs;
-  if (evidence.image || evidence.libraries.libfabric.all(Field::kOffer).empty()) return trials;
-  for (const auto& [family, need] : {std::pair{"efa", needs.efa}, {"verbs", needs.verbs}, {"tcp", needs.tcp}}) {
-    const std::array steps{Step{Step::Kind::kTryLink, family}};
-    // Providers take seconds to start on a machine with many NICs.
-    if (need) trials[family] = takeSteps(steps, valuesOf(evidence.resolved.environment), 6 * seconds).front();
-  }
-  return trials;
-}
-
 InstalledReaders readersOf(const Libraries& libraries) {
   InstalledReaders readers;
   for (const Library& library : libraries.all) {
@@ -82,8 +72,7 @@ InstalledReaders readersOf(const Libraries& libraries) {
     if (reader != Reader::kOther) readers[reader].version = library.taken.version;
     for (const char* prefix : {"NCCL_", "OFI_NCCL_"}) readers[reader].names.merge(library.file->constantsFrom(prefix));
   }
-  for (const std::string& name : libraries.libfabric.all(Field::kParameter))
-    readers[Reader::kLibfabric].names.insert(name);
+  for (const std::string& name : libraries.libfabric.all("variable")) readers[Reader::kLibfabric].names.insert(name);
   // A library that is too old for a built-in profile is the fault of the library, and is reported as such.
   for (const Profile& profile : builtInProfiles()) {
     for (const Assignment& assignment : profile.values) readers[Reader::kOther].names.insert(assignment.name);
@@ -104,79 +93,64 @@ std::optional<Version> efaInstallerVersion(const Machine& machine) {
 
 }  // namespace
 
-Evidence::Evidence(const Request& request)
-    : profile(request.environment.profile),
-      deterministic(request.environment.deterministic),
-      image(request.image),
-      machine(readMachine(request.environment.root)),
+Evidence::Evidence(DoctorFlags given)
+    : flags(std::move(given)),
+      loadSeconds(flagOrDefault("--load-timeout", flags.loadTimeout, "5").seconds()),
+      importSeconds(flagOrDefault("--import-timeout", flags.importTimeout, "300").seconds()),
+      profile(flags.profile ? std::optional(loadProfile(*flags.profile)) : std::nullopt),
+      machine(readMachine(flags.root.value_or("/"))),
       inherited(processEnvironment()),
-      resolved(resolveEnvironment(inherited, withoutRules(request.environment))),
+      // Without the determinism rules, whose defaults are judged apart, as they are missing from this process.
+      resolved(resolveEnvironment(inherited, {.profile = profile, .root = machine.root})),
       conf(readNcclConf(resolved.environment, machine)),
       environment(withConf(resolved.environment, conf)),
       values(valuesOf(environment)),
       needs(needsOf(*this)),
       search(values),
-      libraries(
-          loadLibraries({valuesOf(resolved.environment), values, search, request.libraries, request.loadSeconds})),
-      trials(tryLinks(*this, request.loadSeconds)),
-      problems(checkVariables(values, readersOf(libraries))),
-      interpreters(askInterpreters(request.python, valuesOf(resolved.environment))) {}
+      libraries(loadLibraries(*this)),
+      problems(checkVariables(values, readersOf(libraries))) {
+  for (const auto& [family, need] : {std::pair{"efa", needs.efa}, {"verbs", needs.verbs}, {"tcp", needs.tcp}}) {
+    if (!need || flags.image || !libraries.libfabric.fields.contains("offer")) continue;
+    // Providers take seconds to start on a machine with many NICs.
+    trials[family] = takeSteps({fmt::format("try={}", family)}, resolved.environment, 6 * loadSeconds).front();
+  }
+  for (const std::string& program : flags.pythons) interpreters.push_back(askInterpreter(program, *this));
+}
 
 std::string Evidence::show(const std::string& name) const {
   const Given& given = environment.at(name);
   return showVariable(name, given.text) + (given.origin == kUserOrigin ? "" : fmt::format(" ({})", given.origin));
 }
 
-std::optional<Version> Evidence::versionOf(Component component) const {
-  const auto ofLibrary = [&](Role role) {
-    const Library* library = libraries.find(role);
-    return library == nullptr ? std::nullopt : library->taken.version;
-  };
-  switch (component) {
-    case Component::kNccl:
-      return ofLibrary(Role::kNccl);
-    case Component::kOfiPlugin:
-      return ofLibrary(Role::kNetPlugin);
-    case Component::kLibfabric:
-      return ofLibrary(Role::kLibfabric);
-    case Component::kGdrcopy:
-      return ofLibrary(Role::kGdrcopy);
-    case Component::kNvshmem:
-      return ofLibrary(Role::kNvshmem);
-    case Component::kEfaDriver:
-      return Version::parse(machine.moduleVersion("efa").value_or(""));
-    case Component::kEfaInstaller:
-      return efaInstallerVersion(machine);
+std::optional<Version> Evidence::versionOf(std::string_view component) const {
+  if (component == "efa-driver") return Version::parse(machine.moduleVersion("efa").value_or(""));
+  if (component == "efa-installer") return efaInstallerVersion(machine);
+  for (const auto& [name, role] : kLibraryComponents) {
+    if (const Library* library = libraries.find(role); name == component && library != nullptr)
+      return library->taken.version;
   }
   return std::nullopt;
 }
 
 std::optional<Need> Evidence::needFor(const Library& library) const {
+  const Role role = library.role;
   if (!library.askedBy.empty())
-    return Need{Severity::kError, library.role == Role::kJob ? library.askedBy : show(library.askedBy)};
-  const auto byProfile = [&](Component component, const std::optional<Need>& otherwise) -> std::optional<Need> {
-    const auto named = [&](const VersionFloor& floor) { return floor.component == component; };
-    if (!profile || std::none_of(profile->floors.begin(), profile->floors.end(), named)) return otherwise;
-    return Need{Severity::kError, "profile " + profile->name};
-  };
-  switch (library.role) {
-    case Role::kNccl:
-      if (folded(value("CROSSDOCK_PROVIDER")) == "nccl") return Need{Severity::kError, show("CROSSDOCK_PROVIDER")};
-      return byProfile(Component::kNccl, needs.gin);
-    case Role::kNvshmem:
-      return byProfile(Component::kNvshmem, std::nullopt);
-    case Role::kNetPlugin:
-      // TCPXO's plugin is mounted from the node.
-      if (profile && profile->fabric == Fabric::kTcpxo && !image)
-        return Need{Severity::kError, "profile " + profile->name};
-      return byProfile(Component::kOfiPlugin, libraries.find(Role::kNccl) == nullptr ? std::nullopt : needs.efa);
-    case Role::kLibfabric:
-      return byProfile(Component::kLibfabric, needs.verbs ? needs.verbs : needs.tcp ? needs.tcp : needs.efa);
-    case Role::kGdrcopy:
-      return byProfile(Component::kGdrcopy, needs.gdrcopy());
-    default:
-      return std::nullopt;
+    return Need{Severity::kError, role == Role::kJob ? library.askedBy : show(library.askedBy)};
+  if (role == Role::kNccl && folded(value("CROSSDOCK_PROVIDER")) == "nccl")
+    return Need{Severity::kError, show("CROSSDOCK_PROVIDER")};
+  if (profile) {
+    const auto hasFloor = [&](const auto& entry) {
+      return entry.second == role && profile->floors.contains(entry.first);
+    };
+    // TCPXO's plugin is mounted from the node.
+    const bool tcpxo = role == Role::kNetPlugin && profile->fabric == Fabric::kTcpxo && !flags.image;
+    if (tcpxo || std::ranges::any_of(kLibraryComponents, hasFloor))
+      return Need{Severity::kError, "profile " + profile->name};
   }
+  if (role == Role::kNccl) return needs.gin;
+  if (role == Role::kNetPlugin && libraries.find(Role::kNccl) != nullptr) return needs.efa;
+  if (role == Role::kLibfabric) return needs.verbs ? needs.verbs : needs.tcp ? needs.tcp : needs.efa;
+  return role == Role::kGdrcopy ? needs.gdrcopy() : std::nullopt;
 }
 
 }  // namespace crossdock::tools::doctor

@@ -10,8 +10,8 @@
 
 #include "common/machine/machine.hpp"
 #include "common/machine/nccl_conf.hpp"
+#include "inspect/doctor/doctor.hpp"
 #include "inspect/doctor/libraries.hpp"
-#include "inspect/doctor/python.hpp"
 #include "inspect/environment/resolve.hpp"
 
 namespace crossdock::tools::doctor {
@@ -29,24 +29,30 @@ struct Needs {
   std::optional<Need> gin;
   int ginType = 0;
 
+  [[nodiscard]] std::optional<Need> rdma() const { return efa ? efa : verbs; }
   /// On EFA, GIN runs through the plugin, which needs GDRCopy.
   [[nodiscard]] std::optional<Need> gdrcopy() const { return efa ? gin : std::nullopt; }
 };
 
-struct Request {
-  EnvironmentRequest environment{};
-  std::vector<std::string> libraries{};  ///< The job's own, which it loads before the rest.
-  double loadSeconds = 0;
-  bool image = false;  ///< Judge the software alone, and not the node that it is on.
-  PythonRequest python{};
+/// What a Python interpreter really gets, found by running it.
+struct Interpreter {
+  std::string program;
+  /// Where these two would come from, and the copies that are ours. Neither has been run to learn that.
+  Answer deepEp{}, deepEpCpp{};
+  Answer native{};   ///< Of importing Crossdock's extension.
+  Answer adapter{};  ///< Of importing deep_ep, which is tried only if it is ours.
+  std::vector<std::pair<std::string, Answer>> modules{};
+
+  [[nodiscard]] bool started() const { return deepEp.done() || deepEp.fate == Fate::kFailed; }
 };
 
+/// Each member is made from those above it.
 struct Evidence {
-  explicit Evidence(const Request& request);
+  explicit Evidence(DoctorFlags given);
 
+  DoctorFlags flags;
+  double loadSeconds, importSeconds;
   std::optional<Profile> profile;
-  bool deterministic;
-  bool image;
   Machine machine;
   Environment inherited;
   Resolved resolved;  ///< With the profile applied, as `crossdock run` would.
@@ -64,8 +70,10 @@ struct Evidence {
   /// NAME=value, and its origin if that is not the user's environment.
   [[nodiscard]] std::string show(const std::string& name) const;
   /// Nothing if it is absent or does not tell.
-  [[nodiscard]] std::optional<Version> versionOf(Component component) const;
+  [[nodiscard]] std::optional<Version> versionOf(std::string_view component) const;
   [[nodiscard]] std::optional<Need> needFor(const Library& library) const;
 };
+
+[[nodiscard]] Interpreter askInterpreter(const std::string& program, const Evidence& evidence);
 
 }  // namespace crossdock::tools::doctor

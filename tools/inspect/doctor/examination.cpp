@@ -1,24 +1,12 @@
 #include "inspect/doctor/examination.hpp"
 
-#include <fmt/core.h>
-
-#include <algorithm>
-#include <array>
 #include <cctype>
-
-#include "common/text.hpp"
-#include "inspect/doctor/evidence.hpp"
 
 namespace crossdock::tools::doctor {
 namespace {
 
-std::string_view nameOf(Role role) {
-  constexpr std::array kNames{"job", "nccl", "nvshmem", "network_plugin", "gin_plugin", "libfabric", "gdrcopy"};
-  return kNames.at(static_cast<std::size_t>(role));
-}
-
 bool isUnknown(const Evidence& evidence, const std::string& name) {
-  return std::any_of(evidence.problems.begin(), evidence.problems.end(), [&](const VariableProblem& problem) {
+  return std::ranges::any_of(evidence.problems, [&](const VariableProblem& problem) {
     return problem.variable == name && problem.kind == VariableProblem::Kind::kUnknown;
   });
 }
@@ -34,17 +22,18 @@ class Censor {
       const bool secret = misspelt || isSecret(name, value) || evidence.resolved.secrets.contains(name);
       if (secret && trimmed(value).size() >= kShortest) secrets_.emplace_back(trimmed(value));
     }
-    std::sort(secrets_.begin(), secrets_.end(), [](const auto& a, const auto& b) { return a.size() > b.size(); });
+    std::ranges::sort(secrets_, [](const auto& a, const auto& b) { return a.size() > b.size(); });
   }
 
-  void operator()(std::string& text) const {
+  [[nodiscard]] std::string operator()(std::string text) const {
     for (const std::string& secret : secrets_) {
       for (auto at = text.find(secret); at != std::string::npos; at = text.find(secret, at + kRedacted.size())) {
         text.replace(at, secret.size(), kRedacted);
       }
     }
-    std::replace_if(
-        text.begin(), text.end(), [](unsigned char c) { return std::iscntrl(c) != 0; }, '?');
+    std::ranges::replace_if(
+        text, [](unsigned char c) { return std::iscntrl(c) != 0; }, '?');
+    return text;
   }
 
  private:
@@ -69,15 +58,13 @@ std::optional<Severity> weightOfDifference(const std::string& name) {
                                    "OFI_NCCL_PROTOCOL",  "EP_EXPERTS",
                                    "EP_HIDDEN",          "EP_TOPK",
                                    "EP_NUM_QPS",         "EP_NUM_SMS"};
-  const auto among = [&](const auto& names) { return std::find(names.begin(), names.end(), name) != names.end(); };
-  if (among(kCollective)) return Severity::kError;
-  const auto rules = variableRules();
-  if (std::any_of(rules.begin(), rules.end(), [&](const VariableRule& rule) { return rule.name == name; }))
-    return Severity::kWarning;
-  if (!isTransportVariable(name) || among(kPerRank) || name.ends_with("DEBUG_FILE") || name.ends_with("DUMP_FILE"))
+  if (listHas(kCollective, name)) return Severity::kError;
+  if (std::ranges::count(variableRules(), name, &VariableRule::name) != 0) return Severity::kWarning;
+  if (!isTransportVariable(name) || listHas(kPerRank, name) || name.ends_with("DEBUG_FILE") ||
+      name.ends_with("DUMP_FILE"))
     return std::nullopt;
   const auto within = [&](std::string_view part) { return name.find(part) != std::string::npos; };
-  return std::any_of(kPerNode.begin(), kPerNode.end(), within) ? Severity::kNote : Severity::kWarning;
+  return std::ranges::any_of(kPerNode, within) ? Severity::kNote : Severity::kWarning;
 }
 
 std::map<std::string, Trait> traitsOf(const Evidence& evidence) {
@@ -87,7 +74,7 @@ std::map<std::string, Trait> traitsOf(const Evidence& evidence) {
     if (!weight || isSecret(name, value) || isUnknown(evidence, name)) continue;
     traits[name] = {value.empty() ? "\"\"" : value, *weight};
   }
-  traits["--deterministic"] = {evidence.deterministic ? "given" : "not given", Severity::kWarning};
+  traits["--deterministic"] = {evidence.flags.deterministic ? "given" : "not given", Severity::kWarning};
   if (evidence.profile) traits["--profile"] = {evidence.profile->name, Severity::kError};
   for (const Library& library : evidence.libraries.all) {
     if (!library.loaded()) continue;
@@ -100,7 +87,7 @@ std::map<std::string, Trait> traitsOf(const Evidence& evidence) {
   const Machine& machine = evidence.machine;
   std::map<std::string, int> ports;
   for (const RdmaPort& port : machine.rdmaPorts) {
-    if (port.active()) ++ports[fmt::format("{} Gb/s {}", port.gigabits, tools::nameOf(port.layer))];
+    if (port.active()) ++ports[fmt::format("{} Gb/s {}", port.gigabits, nameOf(port.layer))];
   }
   std::vector<std::string> parts;
   parts.reserve(ports.size());
@@ -116,16 +103,17 @@ std::map<std::string, Trait> traitsOf(const Evidence& evidence) {
   return traits;
 }
 
-LibrarySummary summaryOf(const Library& library, const Censor& censor) {
-  LibrarySummary summary{std::string(nameOf(library.role)),
-                         library.name,
-                         library.loaded(),
-                         library.taken.version ? library.taken.version->text() : "",
-                         library.taken.path,
-                         library.taken.via};
-  for (std::string* text : {&summary.name, &summary.path, &summary.via}) censor(*text);
-  for (const Copy& copy : library.others) censor(summary.shadowed.emplace_back(copy.path));
-  return summary;
+Node summaryOf(const Library& library, const Censor& censor) {
+  constexpr std::array kRoles{"job", "nccl", "nvshmem", "network_plugin", "gin_plugin", "libfabric", "gdrcopy"};
+  Node shadowed = Node::list();
+  for (const Copy& copy : library.others) shadowed.add(censor(copy.path));
+  return Node::map({{"role", kRoles.at(static_cast<std::size_t>(library.role))},
+                    {"name", censor(library.name)},
+                    {"loaded", library.loaded()},
+                    {"version", library.taken.version ? Node(library.taken.version->text()) : Node()},
+                    {"path", Node::unlessEmpty(censor(library.taken.path))},
+                    {"via", Node::unlessEmpty(censor(library.taken.via))},
+                    {"shadowed", shadowed}});
 }
 
 }  // namespace
@@ -146,7 +134,7 @@ ExitCode Examination::exitCode(bool strict) const {
 
 std::vector<Check> allChecks() {
   std::vector<Check> checks;
-  for (const auto some :
+  for (const auto& some :
        {libraryChecks(), stackChecks(), networkChecks(), hostChecks(), variableChecks(), jobChecks(), pythonChecks()}) {
     checks.insert(checks.end(), some.begin(), some.end());
   }
@@ -155,14 +143,14 @@ std::vector<Check> allChecks() {
 
 Examination examine(const Evidence& evidence) {
   const Censor censor(evidence);
-  Examination examination{.profile = evidence.profile ? evidence.profile->name : "", .traits = traitsOf(evidence)};
-  censor(examination.profile);
-  for (auto& entry : examination.traits) censor(entry.second.value);
-  for (const Library& library : evidence.libraries.all) examination.libraries.push_back(summaryOf(library, censor));
+  Examination examination{.profile = evidence.profile ? censor(evidence.profile->name) : "",
+                          .traits = traitsOf(evidence)};
+  for (auto& [name, trait] : examination.traits) trait.value = censor(trait.value);
+  for (const Library& library : evidence.libraries.all) examination.libraries.add(summaryOf(library, censor));
   for (const Check& check : allChecks()) {
     Result result{std::string(check.name)};
     try {
-      if (evidence.image && check.scope == Scope::kNode) {
+      if (evidence.flags.image && check.scope == Scope::kNode) {
         result.skip("--image");
       } else {
         check.run(evidence, result);
@@ -171,10 +159,10 @@ Examination examine(const Evidence& evidence) {
       result.leaveOpen(fmt::format("the check could not run: {}", error.what()),
                        "report this to Crossdock's maintainers");
     }
-    for (std::string& fact : result.facts) censor(fact);
+    for (std::string& fact : result.facts) fact = censor(fact);
     for (Finding& finding : result.findings) {
-      censor(finding.message);
-      censor(finding.remedy);
+      finding.message = censor(finding.message);
+      finding.remedy = censor(finding.remedy);
     }
     examination.results.push_back(std::move(result));
   }

@@ -6,12 +6,13 @@
 #include <string>
 #include <vector>
 
+#include "common/job/job.hpp"
 #include "common/report.hpp"
 #include "inspect/doctor/check.hpp"
 
 namespace crossdock::tools::doctor {
 
-/// The check that compares ranks. It comes last, and only ranks.hpp fills it in.
+/// The check that compares ranks. It comes last, and only compareRanks() fills it in.
 inline constexpr std::string_view kRanksCheck = "ranks";
 
 /// Something that should be the same on all ranks.
@@ -20,18 +21,10 @@ struct Trait {
   Severity severity;  ///< Of a difference.
 };
 
-struct LibrarySummary {
-  std::string role;
-  std::string name;
-  bool loaded = false;
-  std::string version{}, path{}, via{};
-  std::vector<std::string> shadowed{};
-};
-
 struct Examination {
   std::string profile{};
   int ranks = 1;
-  std::vector<LibrarySummary> libraries{};
+  Node libraries = Node::list();  ///< As the JSON report has them.
   std::vector<Result> results{};
   std::map<std::string, Trait> traits{};
 
@@ -41,5 +34,13 @@ struct Examination {
 /// In the order in which they are shown.
 [[nodiscard]] std::vector<Check> allChecks();
 [[nodiscard]] Examination examine(const Evidence& evidence);
+
+/// Collective. Afterwards every rank has all ranks' findings, each once, and what differs between them. The facts
+/// stay its own.
+void compareRanks(const Group& group, const Launch& launch, Examination& examination);
+
+/// Whether standard output is a terminal, and NO_COLOR is not set.
+[[nodiscard]] bool outputTakesColour();
+[[nodiscard]] Report reportOf(const Examination& examination, ExitCode exit, bool colour);
 
 }  // namespace crossdock::tools::doctor

@@ -1,11 +1,8 @@
 // The instance type, GPUs, drivers and limits.
 
 #include <fcntl.h>
-#include <fmt/core.h>
 #include <linux/capability.h>
 
-#include <algorithm>
-#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
@@ -13,10 +10,7 @@
 #include <map>
 #include <sstream>
 
-#include "common/text.hpp"
-#include "hooks/system.hpp"
 #include "inspect/doctor/check.hpp"
-#include "inspect/doctor/evidence.hpp"
 
 namespace crossdock::tools::doctor {
 namespace {
@@ -33,8 +27,7 @@ void checkInstance(const Evidence& evidence, Result& result) {
   }
   result.state(std::string(trimmed(machine.vendor + ' ' + machine.product)));
   const std::string family = machine.product.substr(0, machine.product.find('.'));
-  const auto fits = [&](const std::string& type) { return type == family || type == machine.product; };
-  if (!supported.empty() && std::none_of(supported.begin(), supported.end(), fits)) {
+  if (!supported.empty() && !listHas(supported, family) && !listHas(supported, machine.product)) {
     result.find(Severity::kError,
                 fmt::format("profile {} runs only on {}, but this is {}", evidence.profile->name,
                             joined(supported, ", "), machine.product),
@@ -81,8 +74,7 @@ void checkGpus(const Evidence& evidence, Result& result) {
   }
   if (models.empty()) return;
   const std::int64_t driven = std::ssize(machine.gpus) - std::ssize(undriven);
-  const auto active = std::count_if(machine.rdmaPorts.begin(), machine.rdmaPorts.end(),
-                                    [](const RdmaPort& port) { return port.active(); });
+  const auto active = machine.activePorts();
   if (const auto version = machine.moduleVersion("nvidia"); version > "") result.state("driver " + *version);
   if (active > 0) result.state(fmt::format("{} for {}", counted(active, "active RDMA port"), counted(driven, "GPU")));
   if (!machine.has("/dev/nvidiactl")) {
@@ -121,11 +113,8 @@ std::string fieldOf(const Machine& machine, const char* file, std::string_view l
 void checkLockedMemory(const Evidence& evidence, Result& result) {
   constexpr std::int64_t kAmple = std::int64_t{16} << 30;
   const Machine& machine = evidence.machine;
-  const std::optional<Need>& need = evidence.needs.efa ? evidence.needs.efa : evidence.needs.verbs;
-  if (!need && std::none_of(machine.rdmaPorts.begin(), machine.rdmaPorts.end(),
-                            [](const RdmaPort& port) { return port.active(); })) {
-    return result.skip("only RDMA pins memory");
-  }
+  const std::optional<Need> need = evidence.needs.rdma();
+  if (!need && machine.activePorts() == 0) return result.skip("only RDMA pins memory");
   const std::string limit = fieldOf(machine, "/proc/self/limits", "Max locked memory");
   const auto bytes = parseInteger(limit);
   if (limit == "unlimited") return result.state(limit);
@@ -142,12 +131,13 @@ void checkLockedMemory(const Evidence& evidence, Result& result) {
               "set `ulimit -l unlimited`; for a container, --ulimit memlock=-1 or the IPC_LOCK capability");
 }
 
-constexpr std::array kHostChecks{Check{"instance", checkInstance, Scope::kNode}, Check{"gpus", checkGpus, Scope::kNode},
-                                 Check{"gdrdrv", checkGdrdrv, Scope::kNode},
-                                 Check{"locked-memory", checkLockedMemory, Scope::kNode}};
-
 }  // namespace
 
-std::span<const Check> hostChecks() { return kHostChecks; }
+std::vector<Check> hostChecks() {
+  return {{"instance", checkInstance, Scope::kNode},
+          {"gpus", checkGpus, Scope::kNode},
+          {"gdrdrv", checkGdrdrv, Scope::kNode},
+          {"locked-memory", checkLockedMemory, Scope::kNode}};
+}
 
 }  // namespace crossdock::tools::doctor

@@ -1,25 +1,16 @@
 // Whether a job that starts from this process gets the settings that were meant for it.
 
-#include <fmt/core.h>
-
-#include <algorithm>
-#include <array>
-
 #include "common/job/launchers.hpp"
-#include "common/text.hpp"
-#include "crossdock/error.hpp"
-#include "crossdock/placement.hpp"
+
 #include "inspect/doctor/check.hpp"
-#include "inspect/doctor/evidence.hpp"
 
 namespace crossdock::tools::doctor {
 namespace {
 
 void checkProfile(const Evidence& evidence, Result& result) {
   if (!evidence.profile) {
-    const auto& ports = evidence.machine.rdmaPorts;
-    const bool fast = std::any_of(ports.begin(), ports.end(), [](const RdmaPort& port) { return port.active(); });
-    if (!fast || !evidence.value("CROSSDOCK_PROVIDER").empty()) return result.skip("no --profile");
+    if (evidence.machine.activePorts() == 0 || !evidence.value("CROSSDOCK_PROVIDER").empty())
+      return result.skip("no --profile");
     return result.find(Severity::kNote,
                        "CROSSDOCK_PROVIDER is unset, so Crossdock would fall back to TCP if RDMA failed",
                        "start the job with `crossdock run --profile`, or set the variable");
@@ -48,7 +39,7 @@ void checkProfile(const Evidence& evidence, Result& result) {
 }
 
 void checkDeterminism(const Evidence& evidence, Result& result) {
-  if (!evidence.deterministic) return result.skip("no --deterministic");
+  if (!evidence.flags.deterministic) return result.skip("no --deterministic");
   result.state(fmt::format("version {} of the rules; `crossdock layout --deterministic` checks the recipe",
                            kDeterminismVersion));
   for (const Violation& violation : variableViolations(evidence.environment)) {
@@ -89,8 +80,7 @@ void checkLauncher(const Evidence& evidence, Result& result) {
   job::Lineage lineage = job::readLineage();
   std::optional<Launch> launch;
   const std::string refusal = refusalOf([&] {
-    Launch anySize{.launcher = "", .ranks = Placement::kMaxRanks, .origin = ""};
-    job::findExpectedNodes(lineage.own, job::Family::kOpenMpi, anySize);
+    job::requireOneNodeCount(lineage.own);
     launch = job::detectLaunch(lineage);
   });
   if (launch)
@@ -100,22 +90,19 @@ void checkLauncher(const Evidence& evidence, Result& result) {
     return;
   }
   // Counts that disagree are wrong for any job. Other refusals, as of Kubeflow's variables, hinder only our commands.
-  std::vector<std::string> withoutCounts;
-  for (const auto& [name, given] : evidence.inherited) {
-    if (name != "NNODES" && name != "NUM_NODES") withoutCounts.push_back(name + '=' + given.text);
-  }
-  lineage.own = job::Environment(withoutCounts);
+  for (const char* name : {"NNODES", "NUM_NODES"}) lineage.own.unset(name);
   const bool counts = refusalOf([&] { static_cast<void>(job::detectLaunch(lineage)); }) != refusal;
   const std::size_t split = std::min(refusal.find("; "), refusal.find(". "));
   result.find(counts ? Severity::kError : Severity::kWarning, refusal.substr(0, split),
               split == std::string::npos ? "correct the launcher's variables" : refusal.substr(split + 2));
 }
 
-constexpr std::array kJobChecks{Check{"profile", checkProfile, Scope::kNode}, Check{"determinism", checkDeterminism},
-                                Check{"launcher", checkLauncher, Scope::kNode}};
-
 }  // namespace
 
-std::span<const Check> jobChecks() { return kJobChecks; }
+std::vector<Check> jobChecks() {
+  return {{"profile", checkProfile, Scope::kNode},
+          {"determinism", checkDeterminism},
+          {"launcher", checkLauncher, Scope::kNode}};
+}
 
 }  // namespace crossdock::tools::doctor

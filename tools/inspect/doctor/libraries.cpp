@@ -7,15 +7,13 @@
 #include <array>
 #include <filesystem>
 
-#include "common/input/environment.hpp"
 #include "common/text.hpp"
-#include "hooks/system.hpp"
+#include "inspect/doctor/evidence.hpp"
 
 namespace crossdock::tools::doctor {
 namespace {
 
 namespace fs = std::filesystem;
-using State = Library::State;
 
 /// Where installers leave libraries without always telling the loader.
 constexpr std::array kUsualPrefixes{"/opt/amazon/efa", "/opt/amazon/ofi-nccl", "/opt/aws-ofi-nccl", "/opt/gdrcopy",
@@ -46,18 +44,18 @@ std::optional<Version> ofiPluginVersion(const ElfFile& file) {
 
 class Survey {
  public:
-  explicit Survey(const LoadRequest& request) : request_(request) {}
+  explicit Survey(const Evidence& evidence) : evidence_(evidence), search_(evidence.search) {}
 
   Libraries run() {
     std::vector<Library> libraries = plan();
-    std::vector<Step> steps;
+    std::vector<std::string> steps;
     std::string libfabric;
     for (const Library& library : libraries) {
-      steps.push_back({library.role == Role::kJob ? Step::Kind::kLoadGlobally : Step::Kind::kLoad, library.name});
+      steps.push_back((library.role == Role::kJob ? "load-globally=" : "load=") + library.name);
       if (library.role == Role::kLibfabric) libfabric = library.name;
     }
-    steps.push_back({Step::Kind::kAskLibfabric, libfabric});
-    std::vector<Answer> answers = takeSteps(steps, request_.environment, request_.seconds);
+    steps.push_back("ask=" + libfabric);
+    std::vector<Answer> answers = takeSteps(steps, evidence_.resolved.environment, evidence_.loadSeconds);
 
     for (std::size_t i = 0; i < libraries.size(); ++i) record(libraries[i], answers[i]);
     for (Library& library : libraries) findOthers(library);
@@ -65,13 +63,11 @@ class Survey {
   }
 
  private:
-  [[nodiscard]] std::string setting(const std::string& name) const {
-    return std::string(valueOf(request_.settings, name));
-  }
+  [[nodiscard]] std::string setting(const std::string& name) const { return std::string(evidence_.value(name)); }
 
   [[nodiscard]] std::vector<Library> plan() const {
     std::vector<Library> libraries;
-    for (const std::string& name : request_.first)
+    for (const std::string& name : evidence_.flags.load)
       libraries.push_back({Role::kJob, fs::path(name).filename(), name, "--load"});
     const auto addNamed = [&](Role role, const char* title, const char* variable, const char* usual) {
       const std::string own = setting(variable);
@@ -82,7 +78,7 @@ class Survey {
     const auto addPlugins = [&](Role role, const char* title, const char* variable, const char* stem) {
       for (const std::string& name : splitList(setting(variable), ',')) {
         if (name.empty() || folded(name) == "none") continue;
-        libraries.push_back({role, title, pluginFileOf(name, stem, request_.search), variable});
+        libraries.push_back({role, title, pluginFileOf(name, stem, search_), variable});
       }
     };
     if (setting("NCCL_NET_PLUGIN").empty())
@@ -98,7 +94,7 @@ class Survey {
     for (Library& library : libraries) {
       std::vector<Copy> copies;
       addPythonCopies(library, copies);
-      if (!copies.empty() && request_.first.empty() && request_.search.copiesOf(library.name).empty()) {
+      if (!copies.empty() && evidence_.flags.load.empty() && search_.copiesOf(library.name).empty()) {
         library.name = copies.front().path;
         library.taken = copies.front();
       }
@@ -109,7 +105,7 @@ class Survey {
   void addPythonCopies(const Library& library, std::vector<Copy>& copies) const {
     if (library.role != Role::kNccl && library.role != Role::kNvshmem) return;
     const fs::path inPackages = fs::path("nvidia") / folded(library.title) / "lib" / library.name;
-    for (const fs::path& prefix : pythonPrefixes(request_.environment)) {
+    for (const fs::path& prefix : pythonPrefixes(evidence_.values)) {
       for (const std::string& python : hooks::namesIn(prefix / "lib")) {
         if (!python.starts_with("python")) continue;
         for (const char* packages : {"site-packages", "dist-packages"}) {
@@ -120,23 +116,18 @@ class Survey {
   }
 
   void record(Library& library, const Answer& answer) {
-    for (const std::string& path : answer.all(Field::kObject)) {
+    for (const std::string& path : answer.all("object")) {
       if (auto object = ElfFile::read(path)) resident_.push_back(std::move(*object));
     }
-    const std::string error = answer.first(Field::kError);
-    library.cause = answer.fate == Answer::Fate::kAnswered ? error : answer.cause;
-    library.state = answer.fate == Answer::Fate::kNotRun                                            ? State::kNotTried
-                    : answer.fate == Answer::Fate::kHung                                            ? State::kHung
-                    : answer.fate == Answer::Fate::kDied                                            ? State::kDied
-                    : error.empty()                                                                 ? State::kLoaded
-                    : error.starts_with(library.name + ": cannot open shared object file: No such") ? State::kAbsent
-                                                                                                    : State::kRefused;
-    if (library.state == State::kAbsent) return;
-    if (library.taken.path.empty()) library.taken = copyTaken(library, answer.first(Field::kPath));
-    library.taken.version = Version::parse(answer.first(Field::kVersion));
+    library.fate = answer.fate;
+    library.cause = answer.cause;
+    library.absent = answer.cause.starts_with(library.name + ": cannot open shared object file: No such");
+    if (library.absent) return;
+    if (library.taken.path.empty()) library.taken = copyTaken(library, answer.first("path"));
+    library.taken.version = Version::parse(answer.first("version"));
 
     const bool plugin = library.role == Role::kNetPlugin || library.role == Role::kGinPlugin;
-    library.file = ElfFile::read(library.taken.path, plugin || library.role == Role::kNccl);
+    library.file = ElfFile::read(library.taken.path);
     if (!library.file) return;
     if (plugin && !library.file->constantsFrom(Library::kOfiPlugin).empty()) {
       library.title = Library::kOfiPlugin;
@@ -151,32 +142,29 @@ class Survey {
   [[nodiscard]] Copy copyTaken(const Library& library, const std::string& loaded) const {
     if (library.name.find('/') != std::string::npos)
       return {realPath(library.name), Route::kElsewhere, library.askedBy};
-    const std::vector<Copy> copies = request_.search.copiesOf(library.name, resident_);
+    const std::vector<Copy> copies = search_.copiesOf(library.name, resident_);
     if (loaded.empty()) return copies.empty() ? Copy{} : copies.front();
     const std::string path = realPath(loaded);
-    const auto found = std::find_if(copies.begin(), copies.end(), [&](const Copy& copy) { return copy.path == path; });
+    const auto found = std::ranges::find_if(copies, [&](const Copy& copy) { return copy.path == path; });
     return found == copies.end() ? Copy{path, Route::kElsewhere, "the loader's own search"} : *found;
   }
 
   /// A library that is already in the process wins, wherever it came from. Losers matter only after a failure.
   [[nodiscard]] Link linkOf(const ElfFile& file, const std::string& soname, bool loaded) const {
     Link link{soname, {}};
-    const auto resident =
-        std::find_if(resident_.begin(), resident_.end(), [&](const ElfFile& each) { return each.soname == soname; });
+    const auto resident = std::ranges::find_if(resident_, [&](const ElfFile& each) { return each.soname == soname; });
     if (resident != resident_.end()) {
       if (loaded) return {soname, {{realPath(resident->path)}}};
       link.copies.push_back(copyTaken({Role::kJob, "", soname}, resident->path));
     }
-    for (const Copy& copy : request_.search.copiesOf(soname, {&file, 1}))
-      addCopy(link.copies, copy.path, copy.route, copy.via);
+    for (const Copy& copy : search_.copiesOf(soname, {&file, 1})) addCopy(link.copies, copy.path, copy.route, copy.via);
     return link;
   }
 
   void findOthers(Library& library) const {
     if (library.role == Role::kJob || library.name.find('/') != std::string::npos) return;
-    std::vector<Copy> copies = request_.search.copiesOf(library.name, resident_);
-    for (const Copy& copy : request_.search.copiesOf(library.name, refused_))
-      addCopy(copies, copy.path, copy.route, copy.via);
+    std::vector<Copy> copies = search_.copiesOf(library.name, resident_);
+    for (const Copy& copy : search_.copiesOf(library.name, refused_)) addCopy(copies, copy.path, copy.route, copy.via);
     addPythonCopies(library, copies);
     for (const std::string& variable : homeVariablesOf(library.role)) {
       if (setting(variable).empty()) continue;
@@ -198,29 +186,24 @@ class Survey {
 
   [[nodiscard]] std::optional<Version> versionOf(Role role, const std::string& path) const {
     if (role == Role::kNetPlugin || role == Role::kGinPlugin) {
-      const auto file = ElfFile::read(path, true);
+      const auto file = ElfFile::read(path);
       return file ? ofiPluginVersion(*file) : std::nullopt;
     }
-    VariableValues environment = request_.environment;
+    Environment environment = evidence_.resolved.environment;
     environment.erase("LD_PRELOAD");  // Or that copy could answer for this one.
-    const std::array steps{Step{Step::Kind::kLoad, path}};
-    return Version::parse(takeSteps(steps, environment, request_.seconds).front().first(Field::kVersion));
+    return Version::parse(takeSteps({"load=" + path}, environment, evidence_.loadSeconds).front().first("version"));
   }
 
-  const LoadRequest& request_;
+  const Evidence& evidence_;
+  const Search& search_;
   std::vector<ElfFile> resident_;  ///< What is in the process after the steps recorded so far.
   std::vector<ElfFile> refused_;
 };
 
 }  // namespace
 
-std::string Library::label() const {
-  return taken.version ? fmt::format("{} {}", title, taken.version->text()) : title;
-}
-
 const Library* Libraries::find(Role role) const {
-  const auto found =
-      std::find_if(all.begin(), all.end(), [&](const Library& each) { return each.role == role && each.loaded(); });
+  const auto found = std::ranges::find_if(all, [&](const Library& each) { return each.role == role && each.loaded(); });
   return found == all.end() ? nullptr : &*found;
 }
 
@@ -235,6 +218,6 @@ std::string pluginFileOf(const std::string& name, const std::string& stem, const
   return isFile || !search.copiesOf(name).empty() ? name : fmt::format("{}-{}.so", stem, name);
 }
 
-Libraries loadLibraries(const LoadRequest& request) { return Survey(request).run(); }
+Libraries loadLibraries(const Evidence& evidence) { return Survey(evidence).run(); }
 
 }  // namespace crossdock::tools::doctor

@@ -8,7 +8,6 @@
 #include <string_view>
 #include <vector>
 
-#include "inspect/doctor/elf.hpp"
 #include "inspect/doctor/search.hpp"
 #include "inspect/doctor/steps.hpp"
 
@@ -24,23 +23,23 @@ struct Link {
 };
 
 struct Library {
-  enum class State : std::uint8_t { kLoaded, kAbsent, kRefused, kDied, kHung, kNotTried };
-
   Role role;
   std::string title;      ///< Such as "NCCL".
   std::string name;       ///< What the loader is asked for.
   std::string askedBy{};  ///< The variable or flag that names it, if one does.
-  State state = State::kNotTried;
+  Fate fate = Fate::kNotRun;
+  bool absent = false;
   std::string cause{};  ///< Unless it loaded.
   Copy taken{};         ///< Its path is empty if none was found.
   std::vector<Copy> others{};
   std::optional<ElfFile> file{};
   std::vector<Link> links{};
 
-  [[nodiscard]] bool loaded() const { return state == State::kLoaded; }
+  [[nodiscard]] bool loaded() const { return fate == Fate::kDone; }
   [[nodiscard]] bool isOfiPlugin() const { return title == kOfiPlugin; }
   /// Such as "NCCL 2.30.4".
-  [[nodiscard]] std::string label() const;
+  [[nodiscard]] std::string label() const { return taken.version ? title + ' ' + taken.version->text() : title; }
+  [[nodiscard]] const std::string& place() const { return taken.path.empty() ? name : taken.path; }
 
   static constexpr std::string_view kOfiPlugin = "aws-ofi-nccl";
 };
@@ -58,14 +57,8 @@ struct Libraries {
 /// What NCCL loads for one name in NCCL_NET_PLUGIN or the like: that name if it exists, or else `stem`-name.so.
 [[nodiscard]] std::string pluginFileOf(const std::string& name, const std::string& stem, const Search& search);
 
-struct LoadRequest {
-  const VariableValues& environment;
-  const VariableValues& settings;  ///< The same, and what NCCL takes from its files.
-  const Search& search;
-  std::vector<std::string> first;  ///< The job's own libraries.
-  double seconds;                  ///< For each library.
-};
-
-[[nodiscard]] Libraries loadLibraries(const LoadRequest& request);
+struct Evidence;
+/// Needs the evidence as far as its `search`.
+[[nodiscard]] Libraries loadLibraries(const Evidence& evidence);
 
 }  // namespace crossdock::tools::doctor

@@ -1,19 +1,11 @@
 // Whether each library loads, is the copy that was meant, and has what others need of it.
 
-#include <fmt/core.h>
-
-#include <algorithm>
-#include <array>
 #include <filesystem>
 
-#include "common/text.hpp"
 #include "inspect/doctor/check.hpp"
-#include "inspect/doctor/evidence.hpp"
 
 namespace crossdock::tools::doctor {
 namespace {
-
-using State = Library::State;
 
 std::string describe(const Copy& copy) {
   return fmt::format("{}{} ({})", copy.version ? copy.version->text() + " at " : "", copy.path, copy.via);
@@ -30,7 +22,7 @@ std::string preferring(const Copy& wanted, const Copy& winner) {
 
 /// The symbol or symbol version for want of which the loader refused a library, or "".
 std::string missingSymbol(const Library& library) {
-  if (library.state != State::kRefused) return "";
+  if (library.fate != Fate::kFailed) return "";
   for (const std::string_view start : {"undefined symbol: ", "version `"}) {
     const std::size_t at = library.cause.find(start);
     if (at == std::string::npos) continue;
@@ -54,46 +46,37 @@ void explainAbsence(const Evidence& evidence, const Library& library, Result& re
 
 void explainRefusal(const Evidence& evidence, const Library& library, Result& result) {
   result.state(library.title + ": does not load");
+  if (library.fate != Fate::kFailed) {
+    return result.find(
+        Severity::kError, fmt::format("the process that loaded {} {}", library.place(), library.cause),
+        fmt::format("reinstall {}{}", library.title,
+                    library.fate == Fate::kHung ? ", or raise --load-timeout if its file system is slow" : ""));
+  }
   if (!missingSymbol(library).empty()) return;  // The symbols check says more.
   const auto need = evidence.needFor(library);
   const bool wantsDriver = library.cause.starts_with("libcuda.so") || library.cause.starts_with("libnvidia-ml.so");
   if (wantsDriver && evidence.machine.gpus.empty() && library.role != Role::kJob &&
-      (evidence.image || !evidence.profile)) {
+      (evidence.flags.image || !evidence.profile)) {
     return result.find(
         Severity::kNote,
         fmt::format("{} could not be tried: it links the NVIDIA driver, and there is no GPU here", library.title),
         "run doctor again on a machine with a GPU");
   }
   result.find(need ? need->severity : Severity::kWarning,
-              fmt::format("{} does not load: {}", library.taken.path.empty() ? library.name : library.taken.path,
-                          library.cause),
+              fmt::format("{} does not load: {}", library.place(), library.cause),
               "install what is missing, add its folder to LD_LIBRARY_PATH, or reinstall " + library.title);
 }
 
 void checkLibraries(const Evidence& evidence, Result& result) {
   for (const Library& library : evidence.libraries.all) {
-    switch (library.state) {
-      case State::kLoaded:
-        result.state(fmt::format("{}: {} ({})", library.label(), library.taken.path, library.taken.via));
-        break;
-      case State::kAbsent:
-        explainAbsence(evidence, library, result);
-        break;
-      case State::kRefused:
-        explainRefusal(evidence, library, result);
-        break;
-      case State::kDied:
-      case State::kHung:
-        result.state(library.title + ": does not load");
-        result.find(
-            Severity::kError,
-            fmt::format("loading {} {}", library.taken.path.empty() ? library.name : library.taken.path, library.cause),
-            fmt::format("reinstall {}{}", library.title,
-                        library.state == State::kHung ? ", or raise --load-timeout if its file system is slow" : ""));
-        break;
-      case State::kNotTried:
-        return result.leaveOpen("no library could be loaded: " + library.cause,
-                                "mount /proc, and check LD_PRELOAD and LD_LIBRARY_PATH");
+    if (library.fate == Fate::kNotRun) {
+      return result.leaveOpen("no library could be loaded: " + library.cause,
+                              "mount /proc, and check LD_PRELOAD and LD_LIBRARY_PATH");
+    }
+    if (library.loaded()) {
+      result.state(fmt::format("{}: {} ({})", library.label(), library.taken.path, library.taken.via));
+    } else {
+      (library.absent ? explainAbsence : explainRefusal)(evidence, library, result);
     }
   }
 }
@@ -128,7 +111,7 @@ void checkShadowing(const Evidence& evidence, Result& result) {
   for (const Library& library : evidence.libraries.all) {
     for (const Copy& loser : library.others) {
       result.state(fmt::format("another {}: {}", library.title, describe(loser)));
-      if (library.state != State::kNotTried) judgeLoser(library, loser, result);
+      if (library.fate != Fate::kNotRun) judgeLoser(library, loser, result);
     }
   }
   if (result.facts.empty()) result.state("no library has a second copy");
@@ -145,7 +128,7 @@ void explainSymbol(const Library& library, const std::string& symbol, Result& re
     return file && file->defines(symbol);
   };
   for (const Link& link : library.links) {
-    const auto able = std::find_if(link.copies.begin(), link.copies.end(), has);
+    const auto able = std::ranges::find_if(link.copies, has);
     if (able == link.copies.end() || able == link.copies.begin()) continue;
     return result.find(
         Severity::kError,
@@ -158,18 +141,11 @@ void explainSymbol(const Library& library, const std::string& symbol, Result& re
 }
 
 std::vector<std::string> neededSymbols(Role role) {
-  switch (role) {
-    case Role::kNccl:
-      return {"ncclGetVersion", "ncclCommInitRank", "ncclSend", "ncclRecv"};
-    case Role::kNvshmem:
-      return {"nvshmem_malloc"};
-    case Role::kLibfabric:
-      return {"fi_version", "fi_getinfo", "fi_fabric", "FABRIC_1.3"};
-    case Role::kGdrcopy:
-      return {"gdr_open", "gdr_pin_buffer"};
-    default:
-      return {};
-  }
+  if (role == Role::kNccl) return {"ncclGetVersion", "ncclCommInitRank", "ncclSend", "ncclRecv"};
+  if (role == Role::kNvshmem) return {"nvshmem_malloc"};
+  if (role == Role::kLibfabric) return {"fi_version", "fi_getinfo", "fi_fabric", "FABRIC_1.3"};
+  if (role == Role::kGdrcopy) return {"gdr_open", "gdr_pin_buffer"};
+  return {};
 }
 
 void checkSymbols(const Evidence& evidence, Result& result) {
@@ -215,9 +191,7 @@ void judgeLink(const Evidence& evidence, const Library& library, const Link& lin
   }
   if (library.role == Role::kNetPlugin && !library.isOfiPlugin()) return;  // Other vendors' lists are not known.
   for (const Stack& stack : kStacks) {
-    if (!link.soname.starts_with(stack.soname) ||
-        std::count(stack.linkedBy.begin(), stack.linkedBy.end(), library.role) != 0)
-      continue;
+    if (!link.soname.starts_with(stack.soname) || listHas(stack.linkedBy, library.role)) continue;
     result.find(Severity::kWarning,
                 fmt::format("{} links {}, which its usual builds do not", library.taken.path, link.soname),
                 fmt::format("keep {} in every image that has this build, or rebuild without it", link.soname));
@@ -233,8 +207,7 @@ void checkBuildFiles(const Evidence& evidence, Role role, const std::vector<std:
     std::vector<std::string> missing = files;
     std::erase_if(missing, [&](const std::string& file) {
       constexpr std::array kFolders{"include", "build/include", "lib", "lib64"};
-      return std::any_of(kFolders.begin(), kFolders.end(),
-                         [&](const char* folder) { return exists(home / folder / file, failure); });
+      return std::ranges::any_of(kFolders, [&](const char* folder) { return exists(home / folder / file, failure); });
     });
     if (missing.empty()) continue;
     result.find(Severity::kWarning,
@@ -251,9 +224,7 @@ void checkDependencies(const Evidence& evidence, Result& result) {
     if (!library.file) continue;
     std::vector<std::string> names;
     for (const Link& link : library.links) {
-      if (std::any_of(kRuntime.begin(), kRuntime.end(),
-                      [&](const char* start) { return link.soname.starts_with(start); }))
-        continue;
+      if (std::ranges::any_of(kRuntime, [&](const char* start) { return link.soname.starts_with(start); })) continue;
       names.push_back(link.soname + (link.copies.empty() && !library.loaded() ? " (not found)" : ""));
       judgeLink(evidence, library, link, result);
     }
@@ -265,11 +236,13 @@ void checkDependencies(const Evidence& evidence, Result& result) {
   if (result.facts.empty()) result.skip("no library was found");
 }
 
-constexpr std::array kLibraryChecks{Check{"libraries", checkLibraries}, Check{"shadowing", checkShadowing},
-                                    Check{"symbols", checkSymbols}, Check{"dependencies", checkDependencies}};
-
 }  // namespace
 
-std::span<const Check> libraryChecks() { return kLibraryChecks; }
+std::vector<Check> libraryChecks() {
+  return {{"libraries", checkLibraries},
+          {"shadowing", checkShadowing},
+          {"symbols", checkSymbols},
+          {"dependencies", checkDependencies}};
+}
 
 }  // namespace crossdock::tools::doctor

@@ -1,15 +1,9 @@
 // The NICs, and the variables that choose among them.
 
-#include <fmt/core.h>
-
-#include <algorithm>
-#include <array>
 #include <map>
 
-#include "common/text.hpp"
 #include "hooks/network.hpp"
 #include "inspect/doctor/check.hpp"
-#include "inspect/doctor/evidence.hpp"
 
 namespace crossdock::tools::doctor {
 namespace {
@@ -35,7 +29,7 @@ class NcclList {
 
   [[nodiscard]] bool selects(const std::string& name, int port = 1) const {
     const auto match = [&](const std::string& entry) { return matches(entry, name, port); };
-    return entries_.empty() || std::any_of(entries_.begin(), entries_.end(), match) != excludes_;
+    return entries_.empty() || std::ranges::any_of(entries_, match) != excludes_;
   }
 
  private:
@@ -60,8 +54,7 @@ using Groups = std::map<std::string, std::vector<std::string>>;
 
 /// The variable that asks for this very port, or "".
 std::string askedBy(const Evidence& evidence, const RdmaPort& port) {
-  const std::vector<std::string> own = hooks::splitNames(evidence.value("CROSSDOCK_NICS"));
-  if (std::count(own.begin(), own.end(), port.device) != 0) return "CROSSDOCK_NICS";
+  if (listHas(hooks::splitNames(evidence.value("CROSSDOCK_NICS")), port.device)) return "CROSSDOCK_NICS";
   for (const std::string& wish : NcclList(evidence.value("NCCL_IB_HCA")).wishes()) {
     if (wish == port.device || wish == fmt::format("{}:{}", port.device, port.number)) return "NCCL_IB_HCA";
   }
@@ -76,11 +69,8 @@ bool inUse(const Evidence& evidence, const RdmaPort& port) {
 void requirePorts(const Evidence& evidence, const std::optional<Need>& need, const std::vector<LinkLayer>& layers,
                   Result& result) {
   if (!need) return;
-  const auto& ports = evidence.machine.rdmaPorts;
-  const auto fits = [&](const RdmaPort& port) {
-    return port.active() && std::count(layers.begin(), layers.end(), port.layer) != 0;
-  };
-  if (std::any_of(ports.begin(), ports.end(), fits)) return;
+  const auto fits = [&](const RdmaPort& port) { return port.active() && listHas(layers, port.layer); };
+  if (std::ranges::any_of(evidence.machine.rdmaPorts, fits)) return;
   result.find(need->severity,
               fmt::format("{} needs an active {} port, and this machine has none", need->by,
                           layers.size() == 1 ? nameOf(layers[0]) : "InfiniBand or RoCE"),
@@ -112,7 +102,7 @@ void checkPorts(const Evidence& evidence, Result& result) {
     }
   }
   for (const auto& [state, names] : states) result.state(fmt::format("{} {}: {}", names.size(), state, listed(names)));
-  const std::optional<Need>& need = needs.efa ? needs.efa : needs.verbs;
+  const std::optional<Need> need = needs.rdma();
   if (!spare.empty()) {
     result.find(need ? Severity::kWarning : Severity::kNote, "not active: " + listed(spare),
                 "check the cables and switch ports, unless these are spare");
@@ -169,8 +159,7 @@ void checkBonds(const Evidence& evidence, Result& result) {
 }
 
 std::string flawOfGid(const RdmaPort& port, std::int64_t index) {
-  const auto gid =
-      std::find_if(port.gids.begin(), port.gids.end(), [&](const RoceGid& each) { return each.index == index; });
+  const auto gid = std::ranges::find(port.gids, index, &RoceGid::index);
   return gid == port.gids.end() ? "empty" : !gid->routable ? "link-local" : !gid->version2 ? "RoCE v1" : "";
 }
 
@@ -221,8 +210,7 @@ void judgeChoice(const Evidence& evidence, const std::string& variable, const st
   }
   std::vector<std::string> absent = list.wishes();
   std::erase_if(absent, [&](const std::string& wish) {
-    return std::any_of(devices.begin(), devices.end(),
-                       [&](const Device& each) { return list.matches(wish, each.name, each.port); });
+    return std::ranges::any_of(devices, [&](const Device& each) { return list.matches(wish, each.name, each.port); });
   });
   result.state(fmt::format("{} selects {}", variable, selected.empty() ? "nothing" : listed(selected)));
   const std::string remedy = up.empty() ? "unset it, or bring the devices up" : "choose among " + listed(up);
@@ -260,13 +248,14 @@ void checkChoices(const Evidence& evidence, Result& result) {
   judgeChoice(evidence, "CROSSDOCK_NICS", ports, result);
 }
 
-constexpr std::array kNetworkChecks{
-    Check{"interfaces", checkChoices, Scope::kNode}, Check{"rdma-ports", checkPorts, Scope::kNode},
-    Check{"link-rates", checkRates, Scope::kNode}, Check{"bonds", checkBonds, Scope::kNode},
-    Check{"roce-gids", checkGids, Scope::kNode}};
-
 }  // namespace
 
-std::span<const Check> networkChecks() { return kNetworkChecks; }
+std::vector<Check> networkChecks() {
+  return {{"interfaces", checkChoices, Scope::kNode},
+          {"rdma-ports", checkPorts, Scope::kNode},
+          {"link-rates", checkRates, Scope::kNode},
+          {"bonds", checkBonds, Scope::kNode},
+          {"roce-gids", checkGids, Scope::kNode}};
+}
 
 }  // namespace crossdock::tools::doctor

@@ -1,16 +1,12 @@
-#include "inspect/doctor/ranks.hpp"
+// What differs between the ranks of a job.
 
-#include <fmt/core.h>
-
-#include <algorithm>
 #include <set>
 
 #include "common/job/wire.hpp"
 #include "common/ranks/gather.hpp"
 #include "common/ranks/plan.hpp"
-#include "common/text.hpp"
 #include "crossdock/environment.hpp"
-#include "hooks/system.hpp"
+#include "inspect/doctor/examination.hpp"
 
 namespace crossdock::tools::doctor {
 namespace {
@@ -71,7 +67,7 @@ std::vector<Party> gatherParties(const Group& group, const std::string& mine) {
 
 void addRanks(std::vector<int>& ranks, const std::vector<int>& more) {
   ranks.insert(ranks.end(), more.begin(), more.end());
-  std::sort(ranks.begin(), ranks.end());
+  std::ranges::sort(ranks);
 }
 
 void mergeFindings(const std::vector<Party>& parties, std::vector<Result>& results) {
@@ -84,7 +80,7 @@ void mergeFindings(const std::vector<Party>& parties, std::vector<Result>& resul
           return other.message == next.message && other.severity == next.severity &&
                  other.ranks.front() != party.ranks.front();
         };
-        const auto known = std::find_if(result.findings.begin(), result.findings.end(), same);
+        const auto known = std::ranges::find_if(result.findings, same);
         addRanks((known == result.findings.end() ? result.findings.emplace_back(finding) : *known).ranks, party.ranks);
       }
     }
@@ -114,7 +110,7 @@ void findDifference(const std::string& name, const std::vector<Party>& parties,
 
   // The most common value first; in a tie, the lowest rank's.
   std::vector<std::pair<std::string, std::vector<int>>> values(byValue.begin(), byValue.end());
-  std::sort(values.begin(), values.end(), [](const auto& a, const auto& b) {
+  std::ranges::sort(values, [](const auto& a, const auto& b) {
     return a.second.size() != b.second.size() ? a.second.size() > b.second.size() : a.second < b.second;
   });
   std::vector<std::string> parts;

@@ -5,11 +5,9 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
-#include <sstream>
 
-#include "common/input/environment.hpp"
-#include "hooks/system.hpp"
+#include "common/process.hpp"
+#include "common/text.hpp"
 
 namespace crossdock::tools::doctor {
 namespace {
@@ -39,37 +37,21 @@ std::vector<std::string> foldersIn(std::string list, const std::string& object) 
   return splitList(list, ':');
 }
 
-}  // namespace
-
-LoaderCache parseLoaderCache(std::string_view bytes) {
-  struct Entry {
-    std::uint32_t flags, name, path, system;
-    std::uint64_t hardware;
-  };
-  constexpr std::string_view kMagic = "glibc-ld.so.cache1.1";
-  constexpr std::size_t kRestOfHeader = 24;
-  constexpr std::size_t kLongestPath = 4096;
-  // Before glibc 2.32 a table in an older format comes first. Offsets count from this one's start.
-  bytes.remove_prefix(std::min(bytes.find(kMagic), bytes.size()));
-  const auto textAt = [&](std::uint32_t offset) {
-    const std::string_view rest = bytes.substr(std::min<std::size_t>(offset, bytes.size()), kLongestPath);
-    return std::string(rest.substr(0, rest.find('\0')));
-  };
-  try {
-    hooks::Decoder in(bytes);
-    in.take(kMagic.size());
-    auto count = in.get<std::uint32_t>();
-    in.take(kRestOfHeader);
-    LoaderCache cache;
-    for (; count > 0; --count) {
-      const auto entry = in.get<Entry>();
-      cache.emplace(textAt(entry.name), textAt(entry.path));
-    }
-    return cache;
-  } catch (const Error&) {
-    return {};
+/// From lines such as "libc.so.6 (libc6,x86-64) => /lib/libc.so.6". A system without ldconfig has no cache.
+std::multimap<std::string, std::string> loaderCache() try {
+  constexpr std::string_view kArrow = ") => ";
+  std::multimap<std::string, std::string> cache;
+  for (const std::string& line : splitList(runProcess({{"/sbin/ldconfig", "-p"}, 60, {}}).answers, '\n')) {
+    const std::size_t arrow = line.find(kArrow);
+    if (arrow != std::string::npos)
+      cache.emplace(trimmed(line.substr(0, line.find(" ("))), line.substr(arrow + kArrow.size()));
   }
+  return cache;
+} catch (const Error&) {
+  return {};
 }
+
+}  // namespace
 
 std::string realPath(const std::string& path) {
   std::error_code failure;
@@ -79,7 +61,7 @@ std::string realPath(const std::string& path) {
 
 Copy* addCopy(std::vector<Copy>& copies, const std::string& path, Route route, const std::string& via) {
   const std::string real = realPath(path);
-  const auto listed = std::find_if(copies.begin(), copies.end(), [&](const Copy& copy) { return copy.path == real; });
+  const auto listed = std::ranges::find_if(copies, [&](const Copy& copy) { return copy.path == real; });
   if (listed != copies.end()) return &*listed;
   if (!ElfFile::read(real)) return nullptr;
   copies.push_back({real, route, via});
@@ -88,18 +70,15 @@ Copy* addCopy(std::vector<Copy>& copies, const std::string& path, Route route, c
 
 std::vector<std::string> placesIn(const VariableValues& values, const std::string& name) {
   std::string list = values.contains(name) ? values.at(name) : "";
-  std::replace(list.begin(), list.end(), name == "LD_PRELOAD" ? ' ' : ';', ':');
+  std::ranges::replace(list, name == "LD_PRELOAD" ? ' ' : ';', ':');
   return splitList(list, ':');
 }
 
 Search::Search(const VariableValues& values)
     : preloads_(placesIn(values, "LD_PRELOAD")),
       libraryPath_(placesIn(values, "LD_LIBRARY_PATH")),
-      systemFolders_(loaderFolders()) {
-  std::ostringstream bytes;
-  bytes << std::ifstream("/etc/ld.so.cache", std::ios::binary).rdbuf();
-  cache_ = parseLoaderCache(bytes.str());
-}
+      cache_(loaderCache()),
+      systemFolders_(loaderFolders()) {}
 
 std::vector<Copy> Search::copiesOf(const std::string& soname, std::span<const ElfFile> objects) const {
   std::vector<Copy> copies;

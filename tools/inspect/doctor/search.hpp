@@ -8,7 +8,7 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
+
 #include <vector>
 
 #include "common/variables/variables.hpp"
@@ -29,10 +29,6 @@ struct Copy {
   [[nodiscard]] std::string folder() const { return path.substr(0, path.rfind('/')); }
 };
 
-/// From a library's name to its paths, in order. Empty if `bytes` are not an ld.so.cache.
-using LoaderCache = std::multimap<std::string, std::string>;
-[[nodiscard]] LoaderCache parseLoaderCache(std::string_view bytes);
-
 /// `path` with links resolved, or as it is if it does not exist.
 [[nodiscard]] std::string realPath(const std::string& path);
 /// Adds the library at `path`, if there is one and it is not listed yet. Returns its entry, or null.
@@ -44,12 +40,13 @@ class Search {
 
   /// The RPATH and RUNPATH of those `objects` that link `soname` count too.
   [[nodiscard]] std::vector<Copy> copiesOf(const std::string& soname, std::span<const ElfFile> objects = {}) const;
-  [[nodiscard]] const LoaderCache& cache() const { return cache_; }
+  /// From a library's name to its paths, in order.
+  [[nodiscard]] const std::multimap<std::string, std::string>& cache() const { return cache_; }
 
  private:
   std::vector<std::string> preloads_;
   std::vector<std::string> libraryPath_;
-  LoaderCache cache_;
+  std::multimap<std::string, std::string> cache_;
   std::vector<std::string> systemFolders_;
 };
 

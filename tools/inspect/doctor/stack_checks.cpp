@@ -1,14 +1,8 @@
 // Whether the libraries fit each other, the fabric and the profile.
 
-#include <fmt/core.h>
-
-#include <algorithm>
-#include <array>
 #include <filesystem>
 
-#include "common/text.hpp"
 #include "inspect/doctor/check.hpp"
-#include "inspect/doctor/evidence.hpp"
 
 namespace crossdock::tools::doctor {
 namespace {
@@ -24,25 +18,21 @@ struct Providers {
     for (const Link& link : libfabric.links) {
       if (link.soname.starts_with("libefa.")) compiled.insert("efa");
     }
-    for (const std::string& name : answer.all(Field::kParameter)) {
+    for (const std::string& name : answer.all("variable")) {
       if (name.starts_with("FI_EFA_")) compiled.insert("efa");
       if (name.starts_with("FI_VERBS_")) compiled.insert("verbs");
     }
-    for (const std::string& name : answer.all(Field::kCompiled)) {
+    for (const std::string& name : answer.all("compiled")) {
       if (!name.starts_with("ofi_") && !name.starts_with("off_")) compiled.insert(name);
     }
-    for (const std::string& offer : answer.all(Field::kOffer)) {
-      const std::vector<std::string> parts = splitList(offer, '\t');
-      usable.insert(parts.at(1) == "efa-direct" ? parts[1] : parts[0]);
-    }
+    for (const std::string& offer : answer.all("offer")) usable.insert(offer);
   }
 };
 
 void judgeProvider(const Evidence& evidence, const Providers& providers, const std::string& family, const Need& need,
                    Result& result) {
   const auto has = [&](const std::set<std::string>& names) {
-    return std::any_of(names.begin(), names.end(),
-                       [&](const std::string& name) { return providerFamily(name) == family; });
+    return std::ranges::any_of(names, [&](const std::string& name) { return providerFamily(name) == family; });
   };
   if (!libfabricAllows(evidence.values, family)) {
     if (family == providerFamily(evidence.value("CROSSDOCK_PROVIDER"))) return;  // Reported as a conflict.
@@ -60,7 +50,8 @@ void judgeProvider(const Evidence& evidence, const Providers& providers, const s
             ? "install libfabric with the EFA installer, and put /opt/amazon/efa/lib first in LD_LIBRARY_PATH"
             : "install a libfabric that has it");
   }
-  if (evidence.image) return result.state(fmt::format("only the compiled-in check of the {} provider ran", family));
+  if (evidence.flags.image)
+    return result.state(fmt::format("only the compiled-in check of the {} provider ran", family));
   if (family != "tcp" && !evidence.machine.has("/dev/infiniband")) {
     return result.find(
         Severity::kNote,
@@ -75,12 +66,12 @@ void judgeProvider(const Evidence& evidence, const Providers& providers, const s
                         : "give the port an IP address; FI_LOG_LEVEL=warn says more");
   }
   const Answer& trial = evidence.trials.at(family);
-  if (trial.first(Field::kPath).empty()) {
-    const std::string cause = trial.fate == Answer::Fate::kAnswered ? trial.first(Field::kError) : "it " + trial.cause;
-    return result.find(need.severity, fmt::format("{} needs {}, but a trial link failed: {}", need.by, family, cause),
+  if (!trial.done()) {
+    return result.find(need.severity,
+                       fmt::format("{} needs {}, but a trial link failed: {}", need.by, family, trial.failure()),
                        "run doctor again with FI_LOG_LEVEL=warn");
   }
-  result.state("a trial link moved bytes over " + trial.first(Field::kPath));
+  result.state("a trial link moved bytes over " + trial.first("path"));
   if (family == "efa" && !providers.usable.contains("efa-direct")) {
     const bool essential = evidence.needs.gin || folded(evidence.value("CROSSDOCK_PROVIDER")) == "efadirect";
     result.find(essential ? Severity::kError : Severity::kWarning,
@@ -105,11 +96,11 @@ void checkProviders(const Evidence& evidence, Result& result) {
                 "install libfabric 1.17 or later");
   }
   const Answer& answer = evidence.libraries.libfabric;
-  if (answer.fate != Answer::Fate::kAnswered) {
-    return result.find(Severity::kError, "asking libfabric for its providers " + answer.cause,
+  if (answer.fate == Fate::kFailed) return giveUp("libfabric cannot be asked: " + answer.cause);
+  if (!answer.done()) {
+    return result.find(Severity::kError, "the process that asked libfabric for its providers " + answer.cause,
                        "run fi_info with FI_LOG_LEVEL=warn to see which provider is at fault");
   }
-  if (!answer.first(Field::kError).empty()) return giveUp("libfabric cannot be asked: " + answer.first(Field::kError));
 
   const Providers providers(*libfabric, answer);
   result.state("compiled in: " + (providers.compiled.empty() ? "none" : listed(providers.compiled)));
@@ -121,7 +112,7 @@ void checkProviders(const Evidence& evidence, Result& result) {
     result.state("NCCL's transfers were not tried; `crossdock probe` on two nodes does that");
   if (needs.efa || needs.verbs || needs.tcp || evidence.value("FI_PROVIDER").empty()) return;
   const auto allowed = [&](const std::string& name) { return libfabricAllows(evidence.values, providerFamily(name)); };
-  if (std::any_of(providers.usable.begin(), providers.usable.end(), allowed)) return;
+  if (std::ranges::any_of(providers.usable, allowed)) return;
   result.find(Severity::kWarning, evidence.show("FI_PROVIDER") + " leaves no provider that Crossdock can use here",
               "unset it, or name one of efa, verbs and tcp that this machine has");
 }
@@ -129,7 +120,10 @@ void checkProviders(const Evidence& evidence, Result& result) {
 /// A plugin exports a table for each version of the interface, and NCCL holds the names of those that it tries.
 void requireInterface(const Evidence& evidence, const Library& plugin, const std::string& prefix, Result& result) {
   if (!plugin.file) return;
-  const std::set<std::string> offered = plugin.file->exportsStartingWith(prefix);
+  std::set<std::string> offered;
+  for (const std::string_view name : plugin.file->exports) {
+    if (name.starts_with(prefix)) offered.emplace(name);
+  }
   if (offered.empty()) {
     return result.find(
         Severity::kError,
@@ -141,8 +135,7 @@ void requireInterface(const Evidence& evidence, const Library& plugin, const std
   std::set<std::string> taken =
       nccl != nullptr && nccl->file ? nccl->file->constantsFrom(prefix) : std::set<std::string>();
   std::erase_if(taken, [&](const std::string& name) { return !parseInteger(name.substr(prefix.size())); });
-  if (taken.empty() ||
-      std::any_of(taken.begin(), taken.end(), [&](const std::string& name) { return offered.contains(name); }))
+  if (taken.empty() || std::ranges::any_of(taken, [&](const std::string& name) { return offered.contains(name); }))
     return;
   result.find(Severity::kError,
               fmt::format("{} exports {}, but {} takes only {}", plugin.taken.path, listed(offered), nccl->label(),
@@ -190,7 +183,7 @@ void checkGinInPlugin(const Evidence& evidence, const Library& plugin, Result& r
                 fmt::format("{} was built without GDRCopy, so NCCL's GIN type becomes NONE", plugin.taken.path),
                 "rebuild it with gdrapi.h installed");
   }
-  const auto nccl = evidence.versionOf(Component::kNccl);
+  const auto nccl = evidence.versionOf("nccl");
   if (plugin.taken.version >= Version{{1, 21, 0}} && nccl && nccl < Version{{2, 31, 2}}) {
     result.find(Severity::kWarning,
                 fmt::format("for GIN, {} asks for NCCL 2.31.2, but this is {}", plugin.label(), nccl->text()),
@@ -244,28 +237,28 @@ void checkVersions(const Evidence& evidence, Result& result) {
   if (!evidence.profile) return result.skip("no --profile");
   if (evidence.profile->floors.empty()) return result.skip("the profile sets no floors");
   for (const auto& [component, floor] : evidence.profile->floors) {
-    if (evidence.image && component == Component::kEfaDriver) continue;
+    if (evidence.flags.image && component == "efa-driver") continue;
     const auto version = evidence.versionOf(component);
     const std::string wanted =
-        fmt::format("profile {} needs {} {} or later", evidence.profile->name, nameOf(component), floor.text());
-    result.state(
-        fmt::format("{} {} (at least {})", nameOf(component), version ? version->text() : "unknown", floor.text()));
+        fmt::format("profile {} needs {} {} or later", evidence.profile->name, component, floor.text());
+    result.state(fmt::format("{} {} (at least {})", component, version ? version->text() : "unknown", floor.text()));
     if (!version) {
       result.leaveOpen(wanted + ", but it is absent or does not tell its version", "install it, as a numbered release");
     } else if (version < floor) {
-      result.find(
-          Severity::kError, fmt::format("{}, but this is {}", wanted, version->text()),
-          fmt::format("upgrade {}{}", nameOf(component), component == Component::kEfaDriver ? " on the host" : ""));
+      result.find(Severity::kError, fmt::format("{}, but this is {}", wanted, version->text()),
+                  fmt::format("upgrade {}{}", component, component == "efa-driver" ? " on the host" : ""));
     }
   }
 }
 
-constexpr std::array kStackChecks{Check{"providers", checkProviders}, Check{"network-plugin", checkPlugin},
-                                  Check{"gin", checkGin}, Check{"queue-pairs", checkQueuePairs},
-                                  Check{"versions", checkVersions}};
-
 }  // namespace
 
-std::span<const Check> stackChecks() { return kStackChecks; }
+std::vector<Check> stackChecks() {
+  return {{"providers", checkProviders},
+          {"network-plugin", checkPlugin},
+          {"gin", checkGin},
+          {"queue-pairs", checkQueuePairs},
+          {"versions", checkVersions}};
+}
 
 }  // namespace crossdock::tools::doctor

@@ -1,68 +1,51 @@
 #pragma once
 
-// Libraries run code as they load, so they are loaded in a fresh copy of this program, which may crash or hang.
+// Libraries and modules run code as they load, so they are loaded in another process, which may crash or hang.
 
 #include <cstdint>
-#include <map>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "common/variables/variables.hpp"
+#include "common/process.hpp"
 
 namespace crossdock::tools::doctor {
 
 /// As the program's first argument, it makes main() call serveSteps().
 inline constexpr std::string_view kStepsArgument = "--load-for-doctor";
-/// The child writes here: one empty answer as it starts, and then one for each step.
+/// The child writes here: an empty record as it starts, and then one for each step, with an "error" if that failed.
 inline constexpr int kAnswerDescriptor = 3;
 
-struct Step {
-  enum class Kind : char {
-    kLoad = 'l',
-    kLoadGlobally = 'g',  ///< Its symbols serve the libraries that follow.
-    kAskLibfabric = 'f',  ///< Of a libfabric that an earlier step loaded.
-    kTryLink = 't',       ///< Of a family of providers, with the library's own code.
-    kFindModule = 'm',    ///< Of Python, like the next.
-    kImport = 'i',
-  };
-  Kind kind;
-  std::string library;  ///< As for dlopen, or the name of a module or a family.
-};
-
-enum class Field : std::uint8_t {
-  kError,
-  kPath,
-  kVersion,
-  kObject,       ///< The path of each library that the step brought into the process.
-  kCompiled,     ///< Each provider that libfabric was built with.
-  kOffer,        ///< Each provider, fabric and domain that can be used here, with tabs between.
-  kParameter,    ///< Each variable that libfabric reads.
-  kOurs,         ///< Each copy of a module that is Crossdock's.
-  kKernels,      ///< The CUDA architectures of an extension.
-  kLacksDeepEp,  ///< The module tried to import deep_ep, and went on without it.
-  kEnd,
-};
+enum class Fate : std::uint8_t { kDone, kFailed, kDied, kHung, kNotRun };
 
 struct Answer {
-  enum class Fate : std::uint8_t { kAnswered, kDied, kHung, kNotRun };
-  Fate fate = Fate::kAnswered;
-  std::string cause{};  ///< Unless it answered.
-  std::multimap<Field, std::string> fields{};
+  Fate fate = Fate::kDone;
+  std::string cause{};  ///< Unless it is done: the step's error, or what became of the process.
+  Record fields{};
 
-  [[nodiscard]] std::vector<std::string> all(Field field) const;
+  [[nodiscard]] bool done() const { return fate == Fate::kDone; }
+  /// The cause as a clause of its own.
+  [[nodiscard]] std::string failure() const {
+    return fate == Fate::kDied || fate == Fate::kHung ? "it " + cause : cause;
+  }
+  [[nodiscard]] std::vector<std::string> all(std::string_view field) const;
   /// Empty if there is none.
-  [[nodiscard]] std::string first(Field field) const;
+  [[nodiscard]] std::string first(std::string_view field) const;
 };
 
-/// Takes the steps in order in one process, whose variables are `environment`, and gives each `seconds`. When one
-/// ends the process or runs out of time, a new process goes on without it. The process is `command`, or else this
-/// program.
-[[nodiscard]] std::vector<Answer> takeSteps(std::span<const Step> steps, const VariableValues& environment,
-                                            double seconds, const std::vector<std::string>& command = {});
+/// Takes the steps, each written as "action=subject", in order in one process of `command`, and gives each `seconds`.
+/// When one ends the process or runs out of time, a new process goes on without it.
+[[nodiscard]] std::vector<Answer> takeSteps(const std::vector<std::string>& steps, Environment environment,
+                                            double seconds,
+                                            const std::vector<std::string>& command = {"/proc/self/exe",
+                                                                                       std::string(kStepsArgument)});
 
-/// The child's side. `words` follow kStepsArgument.
-[[noreturn]] void serveSteps(std::span<char* const> words);
+/// The child's side, which knows these actions:
+///   load, load-globally  a library. Answers its "path" and "version", and each "object" that it brought along.
+///   ask                  a libfabric that is loaded, for each provider that is "compiled" in, each provider or
+///                        fabric that it can "offer" here, and each "variable" that it reads.
+///   try                  a link through a family of providers. Answers the "path" that the bytes took.
+[[noreturn]] void serveSteps(std::span<char* const> steps);
 
 }  // namespace crossdock::tools::doctor

@@ -1,16 +1,9 @@
 // Variables that nothing reads, that contradict each other, or that point at nothing.
 
-#include <fmt/core.h>
-
-#include <algorithm>
-#include <array>
 #include <filesystem>
 
-#include "common/text.hpp"
 #include "crossdock/environment.hpp"
-#include "crossdock/error.hpp"
 #include "inspect/doctor/check.hpp"
-#include "inspect/doctor/evidence.hpp"
 #include "inspect/environment/references.hpp"
 
 namespace crossdock::tools::doctor {
@@ -19,9 +12,10 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = VariableProblem::Kind;
 
-void reportProblems(const Evidence& evidence, Kind kind, Result& result) {
+template <Kind Wanted>
+void reportProblems(const Evidence& evidence, Result& result) {
   for (const VariableProblem& problem : evidence.problems) {
-    if (problem.kind != kind) continue;
+    if (problem.kind != Wanted) continue;
     const std::string& origin = evidence.environment.at(problem.variable).origin;
     result.find(problem.severity, problem.message + (origin == kUserOrigin ? "" : fmt::format(" (set by {})", origin)),
                 problem.remedy);
@@ -29,18 +23,14 @@ void reportProblems(const Evidence& evidence, Kind kind, Result& result) {
 }
 
 void checkNames(const Evidence& evidence, Result& result) {
-  const auto count = std::count_if(evidence.values.begin(), evidence.values.end(),
-                                   [](const auto& entry) { return isTransportVariable(entry.first); });
+  const auto count =
+      std::ranges::count_if(evidence.values, [](const auto& entry) { return isTransportVariable(entry.first); });
   result.state(counted(count, "transport variable") + " set");
-  reportProblems(evidence, Kind::kUnknown, result);
+  reportProblems<Kind::kUnknown>(evidence, result);
 }
 
-void checkInert(const Evidence& evidence, Result& result) { reportProblems(evidence, Kind::kNoEffect, result); }
-
-void checkConflicts(const Evidence& evidence, Result& result) { reportProblems(evidence, Kind::kConflict, result); }
-
 void checkValues(const Evidence& evidence, Result& result) {
-  reportProblems(evidence, Kind::kBadValue, result);
+  reportProblems<Kind::kBadValue>(evidence, result);
   const auto attempt = [&](auto read, std::initializer_list<Variable> variables) {
     for (const Variable variable : variables) {
       try {
@@ -79,19 +69,20 @@ std::optional<Severity> weightOf(const Evidence& evidence, const std::string& na
   constexpr std::array kFiles{"NCCL_CONF_FILE", "NCCL_GRAPH_FILE", "NCCL_TOPO_FILE", "NCCL_TUNER_CONFIG_PATH"};
   constexpr std::array kMpi{"OPAL_PREFIX", "MPI_HOME", "OMPI_HOME", "PMIX_INSTALL_PREFIX", "HPCX_DIR", "HPCX_HOME"};
   constexpr std::array kLoaded{"NCCL_NET_PLUGIN", "NCCL_GIN_PLUGIN", "CROSSDOCK_LIBFABRIC", "CROSSDOCK_NCCL"};
-  const auto among = [&](const auto& names) { return std::find(names.begin(), names.end(), name) != names.end(); };
-  if (among(kLoaded) || isPathList(name) || isSecret(name)) return std::nullopt;
-  if (among(kMpi)) return evidence.value("OMPI_COMM_WORLD_SIZE").empty() ? Severity::kNote : Severity::kError;
+  if (listHas(kLoaded, name) || isPathList(name) || isSecret(name)) return std::nullopt;
+  if (listHas(kMpi, name)) return evidence.value("OMPI_COMM_WORLD_SIZE").empty() ? Severity::kNote : Severity::kError;
   if (name == "CUDA_HOME") return Severity::kNote;
-  if (among(kFiles) || (isTransportVariable(name) && evidence.value(name).starts_with('/'))) return Severity::kWarning;
+  if (listHas(kFiles, name) || (isTransportVariable(name) && evidence.value(name).starts_with('/')))
+    return Severity::kWarning;
   return std::nullopt;
 }
 
 void checkSinglePaths(const Evidence& evidence, Result& result) {
   for (const auto& [name, value] : evidence.values) {
     const auto weight = weightOf(evidence, name);
-    const auto unread = [&, &variable = name](const VariableProblem& problem) { return problem.variable == variable; };
-    if (!weight || value.empty() || std::any_of(evidence.problems.begin(), evidence.problems.end(), unread)) continue;
+
+    if (!weight || value.empty() || std::ranges::count(evidence.problems, name, &VariableProblem::variable) != 0)
+      continue;
     const bool output = name.ends_with("DEBUG_FILE") || name.find("_DUMP_") != std::string::npos ||
                         name == "FI_LOG_LOCATION" || name.ends_with("LOG_FILE");
     const std::string path = output ? fs::path(value).parent_path().string() : value;
@@ -122,8 +113,7 @@ void checkPathLists(const Evidence& evidence, Result& result) {
       result.find(weight, fmt::format("{} lists what does not exist: {}", name, joined(missing, ", ")),
                   "correct or remove those entries");
   }
-  const std::vector<std::string> folders = placesIn(evidence.values, "LD_LIBRARY_PATH");
-  if (std::count(folders.begin(), folders.end(), "") != 0) {
+  if (listHas(placesIn(evidence.values, "LD_LIBRARY_PATH"), "")) {
     result.find(Severity::kWarning,
                 "LD_LIBRARY_PATH has an empty element, so libraries load from the working directory",
                 "remove the stray colon; to prepend, write DIR${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}");
@@ -134,7 +124,7 @@ void checkLeftovers(const Evidence& evidence, Result& result) {
   if (!evidence.needs.efa) return;
   std::vector<std::string> places = placesIn(evidence.values, "LD_LIBRARY_PATH");
   for (const auto& entry : evidence.search.cache()) places.push_back(entry.second);
-  const auto leftover = std::find_if(places.begin(), places.end(), [&](const std::string& path) {
+  const auto leftover = std::ranges::find_if(places, [&](const std::string& path) {
     return path.find("/hpcx") != std::string::npos && present(evidence, path);
   });
   if (leftover == places.end()) return;
@@ -148,7 +138,7 @@ void checkPaths(const Evidence& evidence, Result& result) {
   checkSinglePaths(evidence, result);
   checkPathLists(evidence, result);
   checkLeftovers(evidence, result);
-  if (!evidence.profile || evidence.image) return;
+  if (!evidence.profile || evidence.flags.image) return;
   for (const std::string& required : evidence.profile->requiredPaths) {
     // Other checks judge these two, and know better when they are needed.
     const Needs& needs = evidence.needs;
@@ -164,12 +154,15 @@ void checkPaths(const Evidence& evidence, Result& result) {
   }
 }
 
-constexpr std::array kVariableChecks{Check{"unknown-variables", checkNames}, Check{"inert-variables", checkInert},
-                                     Check{"conflicts", checkConflicts},     Check{"values", checkValues},
-                                     Check{"nccl-conf", checkConf},          Check{"paths", checkPaths}};
-
 }  // namespace
 
-std::span<const Check> variableChecks() { return kVariableChecks; }
+std::vector<Check> variableChecks() {
+  return {{"unknown-variables", checkNames},
+          {"inert-variables", reportProblems<Kind::kNoEffect>},
+          {"conflicts", reportProblems<Kind::kConflict>},
+          {"values", checkValues},
+          {"nccl-conf", checkConf},
+          {"paths", checkPaths}};
+}
 
 }  // namespace crossdock::tools::doctor

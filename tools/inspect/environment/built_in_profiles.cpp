@@ -11,7 +11,7 @@ constexpr const char* kOfiPlugin = "libnccl-net-ofi.so";
 Discovered ofiPluginPath(const std::string& name) {
   return {
       name,
-      Discovery::kFirstPath,
+      "path",
       {"/opt/amazon/ofi-nccl/lib/libnccl-net-ofi.so", "/opt/amazon/ofi-nccl/lib64/libnccl-net-ofi.so",
        "/opt/amazon/ofi-nccl/lib/x86_64-linux-gnu/libnccl-net-ofi.so",
        "/opt/amazon/ofi-nccl/lib/aarch64-linux-gnu/libnccl-net-ofi.so", "/opt/aws-ofi-nccl/lib/libnccl-net-ofi.so"}};
@@ -30,10 +30,10 @@ Profile awsEfa() {
                      {"NCCL_NET_PLUGIN", kOfiPlugin},
                      {"NCCL_SOCKET_IFNAME", kRealInterfaces}},
           .discoveries = {ofiPluginPath("NCCL_NET_PLUGIN")},
-          .floors = {{Component::kNccl, {{2, 30, 4}}},
-                     {Component::kLibfabric, {{2, 4, 0}}},
-                     {Component::kGdrcopy, {{2, 5, 0}}},
-                     {Component::kEfaInstaller, {{1, 48, 0}}}},
+          .floors = {{"nccl", {{2, 30, 4}}},
+                     {"libfabric", {{2, 4, 0}}},
+                     {"gdrcopy", {{2, 5, 0}}},
+                     {"efa-installer", {{1, 48, 0}}}},
           .requiredPaths = {"/dev/infiniband", "/dev/gdrdrv"}};
 }
 
@@ -43,7 +43,7 @@ Profile awsEfaNoGin() {
   profile.name = "aws-efa-nogin";
   profile.summary = "AWS EFA without NCCL's GPU-initiated transfers, which Crossdock does not use";
   std::erase_if(profile.values, [](const Assignment& value) { return value.name.starts_with("NCCL_GIN_"); });
-  profile.floors = {{Component::kLibfabric, {{2, 4, 0}}}, {Component::kEfaInstaller, {{1, 48, 0}}}};
+  profile.floors = {{"libfabric", {{2, 4, 0}}}, {"efa-installer", {{1, 48, 0}}}};
   profile.requiredPaths = {"/dev/infiniband"};
   return profile;
 }
@@ -62,12 +62,12 @@ Profile awsEfaGda() {
           // Or the older NCCL inside PyTorch's wheel is loaded first.
           .prepends = {{"LD_PRELOAD", "${NCCL_HOME}/lib/libnccl.so.2"}},
           .discoveries = {ofiPluginPath("NCCL_NET_PLUGIN"), ofiPluginPath("NCCL_GIN_PLUGIN")},
-          .floors = {{Component::kNccl, {{2, 31, 2}}},
-                     {Component::kOfiPlugin, {{1, 21, 0}}},
-                     {Component::kLibfabric, {{2, 6, 0}}},
-                     {Component::kGdrcopy, {{2, 5, 0}}},
-                     {Component::kEfaDriver, {{3, 3, 0}}},
-                     {Component::kEfaInstaller, {{1, 50, 0}}}},
+          .floors = {{"nccl", {{2, 31, 2}}},
+                     {"aws-ofi-nccl", {{1, 21, 0}}},
+                     {"libfabric", {{2, 6, 0}}},
+                     {"gdrcopy", {{2, 5, 0}}},
+                     {"efa-driver", {{3, 3, 0}}},
+                     {"efa-installer", {{1, 50, 0}}}},
           .requiredPaths = {"/dev/infiniband", "/dev/gdrdrv"},
           .instanceTypes = {"p5en", "p6-b200", "p6-b300"}};
 }
@@ -98,13 +98,13 @@ Profile gcpTcpxo() {
                  {"NCCL_SHIMNET_GUEST_CONFIG_CHECKER_CONFIG_FILE", "${NCCL_LIB_DIR}/a3plus_guest_config.textproto"}},
       .prepends = {{"LD_LIBRARY_PATH", "${NCCL_LIB_DIR}"}},
       .discoveries = {{"NCCL_LIB_DIR",
-                       Discovery::kFolderOfFirstPath,
+                       "folder",
                        {"/var/lib/tcpxo/lib64/a3plus_guest_config.textproto",
                         "/usr/local/nvidia/lib64/a3plus_guest_config.textproto"}},
-                      {"NCCL_FASTRAK_LLCM_DEVICE_DIRECTORY", Discovery::kFirstPath, {"/dev/aperture_devices"}},
-                      {"NCCL_FASTRAK_IFNAME", Discovery::kTcpxoGpuNics},
-                      {"NCCL_FASTRAK_CTRL_DEV", Discovery::kTcpxoHostNic},
-                      {"NCCL_SOCKET_IFNAME", Discovery::kTcpxoHostNic}},
+                      {"NCCL_FASTRAK_LLCM_DEVICE_DIRECTORY", "path", {"/dev/aperture_devices"}},
+                      {"NCCL_FASTRAK_IFNAME", "tcpxo-gpu-nics"},
+                      {"NCCL_FASTRAK_CTRL_DEV", "tcpxo-host-nic"},
+                      {"NCCL_SOCKET_IFNAME", "tcpxo-host-nic"}},
       .requiredPaths = {"${NCCL_LIB_DIR}"}};
 }
 
@@ -118,7 +118,7 @@ Profile roce() {
                      {"NCCL_IB_RETRY_CNT", "7"},
                      {"NCCL_IB_TIMEOUT", "23"},
                      {"NCCL_SOCKET_IFNAME", kRealInterfaces}},
-          .discoveries = {{"NCCL_IB_HCA", Discovery::kRoceDevices}, {"NCCL_IB_GID_INDEX", Discovery::kRoceGidIndex}},
+          .discoveries = {{"NCCL_IB_HCA", "roce-devices"}, {"NCCL_IB_GID_INDEX", "roce-gid-index"}},
           .requiredPaths = {"/dev/infiniband"}};
 }
 
@@ -127,7 +127,7 @@ Profile infiniband() {
           .summary = "InfiniBand",
           .fabric = Fabric::kInfiniband,
           .values = {{"CROSSDOCK_PROVIDER", "verbs"}, {"NCCL_SOCKET_IFNAME", kRealInterfaces}},
-          .discoveries = {{"NCCL_IB_HCA", Discovery::kInfinibandDevices}},
+          .discoveries = {{"NCCL_IB_HCA", "infiniband-devices"}},
           .requiredPaths = {"/dev/infiniband"}};
 }
 

@@ -1,4 +1,4 @@
-#include "inspect/environment/discovery.hpp"
+// The values of a profile that only the node knows.
 
 #include <fmt/core.h>
 
@@ -6,13 +6,14 @@
 #include <array>
 
 #include "common/text.hpp"
+#include "inspect/environment/profile.hpp"
 
 namespace crossdock::tools {
 namespace {
 
 Found firstPath(const Discovered& wanted, const Machine& machine) {
   for (const std::string& path : wanted.candidates) {
-    if (machine.has(path)) return {wanted.what == Discovery::kFirstPath ? path : path.substr(0, path.rfind('/'))};
+    if (machine.has(path)) return {wanted.what == "path" ? path : path.substr(0, path.rfind('/'))};
   }
   return {.failure =
               fmt::format("this node has no {}{}", wanted.candidates.empty() ? "path" : wanted.candidates.front(),
@@ -32,15 +33,15 @@ Found noPorts(LinkLayer layer) {
                                  layer == LinkLayer::kRoce ? " with an address" : "")};
 }
 
-Found devices(const Machine& machine, LinkLayer layer) {
+template <LinkLayer Layer>
+Found devices(const Machine& machine) {
   std::vector<std::string> names;
-  for (const RdmaPort& port : usablePorts(machine, layer)) {
-    const auto siblings = std::count_if(machine.rdmaPorts.begin(), machine.rdmaPorts.end(),
-                                        [&](const RdmaPort& other) { return other.device == port.device; });
+  for (const RdmaPort& port : usablePorts(machine, Layer)) {
+    const auto siblings = std::ranges::count(machine.rdmaPorts, port.device, &RdmaPort::device);
     names.push_back(siblings == 1 ? port.device : fmt::format("{}:{}", port.device, port.number));
   }
   // Without the equals sign NCCL matches prefixes, and mlx5_1 would bring in mlx5_10.
-  return names.empty() ? noPorts(layer) : Found{"=" + joined(names, ",")};
+  return names.empty() ? noPorts(Layer) : Found{"=" + joined(names, ",")};
 }
 
 /// NCCL takes one index for all devices, and picks one for each if it is given none.
@@ -77,9 +78,8 @@ Found tcpxoGpuNics(const Machine& machine) {
   // In the order of the GPUs that they serve.
   constexpr std::array kBuses{"06", "07", "0d", "0e", "86", "87", "8d", "8e"};
   std::vector<std::string> names;
-  for (const char* bus : kBuses) {
-    const auto found = std::find_if(machine.interfaces.begin(), machine.interfaces.end(),
-                                    [&](const Interface& interface) { return busOf(interface) == bus; });
+  for (const std::string_view bus : kBuses) {
+    const auto found = std::ranges::find(machine.interfaces, bus, busOf);
     if (found == machine.interfaces.end()) {
       return {.failure = fmt::format("this node has no interface on PCI bus {}, as an A3 Mega has", bus)};
     }
@@ -88,23 +88,27 @@ Found tcpxoGpuNics(const Machine& machine) {
   return {joined(names, ",")};
 }
 
+constexpr std::array<std::pair<const char*, Found (*)(const Machine&)>, 5> kDiscoveries{{
+    {"roce-devices", devices<LinkLayer::kRoce>},
+    {"roce-gid-index", gidIndex},
+    {"infiniband-devices", devices<LinkLayer::kInfiniband>},
+    {"tcpxo-host-nic", tcpxoHostNic},
+    {"tcpxo-gpu-nics", tcpxoGpuNics},
+}};
+
 }  // namespace
 
+std::vector<std::string> discoveryNames() {
+  std::vector<std::string> names(kDiscoveries.size());
+  std::ranges::transform(kDiscoveries, names.begin(), [](const auto& entry) { return entry.first; });
+  return names;
+}
+
 Found discover(const Discovered& wanted, const Machine& machine) {
-  switch (wanted.what) {
-    case Discovery::kRoceDevices:
-      return devices(machine, LinkLayer::kRoce);
-    case Discovery::kRoceGidIndex:
-      return gidIndex(machine);
-    case Discovery::kInfinibandDevices:
-      return devices(machine, LinkLayer::kInfiniband);
-    case Discovery::kTcpxoHostNic:
-      return tcpxoHostNic(machine);
-    case Discovery::kTcpxoGpuNics:
-      return tcpxoGpuNics(machine);
-    default:
-      return firstPath(wanted, machine);
+  for (const auto& [name, find] : kDiscoveries) {
+    if (wanted.what == name) return find(machine);
   }
+  return firstPath(wanted, machine);
 }
 
 }  // namespace crossdock::tools

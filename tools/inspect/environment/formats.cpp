@@ -13,8 +13,8 @@ namespace {
 /// An origin may hold a file's name, which must not be able to end the comment.
 std::string comment(std::string text) {
   const bool safeUnicode = writeJson(text).find("\\u") == std::string::npos;
-  std::replace_if(
-      text.begin(), text.end(), [&](unsigned char c) { return c < ' ' || (c > '~' && !safeUnicode); }, '?');
+  std::ranges::replace_if(
+      text, [&](unsigned char c) { return c < ' ' || (c > '~' && !safeUnicode); }, '?');
   return "# " + text;
 }
 

@@ -5,14 +5,14 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
+
 #include <filesystem>
-#include <map>
-#include <set>
+#include <functional>
 
 #include "common/document/document.hpp"
 #include "common/input/environment.hpp"
 #include "common/text.hpp"
+#include "common/variables/variables.hpp"
 #include "inspect/environment/references.hpp"
 
 namespace crossdock::tools {
@@ -24,21 +24,9 @@ constexpr int kFormatVersion = 1;
 constexpr std::size_t kMaxEntries = 1024;
 constexpr std::size_t kMaxChain = 16;
 
-constexpr std::array kComponents{"nccl",       "aws-ofi-nccl",  "libfabric", "gdrcopy",
-                                 "efa-driver", "efa-installer", "nvshmem"};
-static_assert(kComponents.size() == static_cast<std::size_t>(Component::kNvshmem) + 1);
-// From Discovery::kRoceDevices on.
-constexpr std::array kDiscoveries{"roce-devices", "roce-gid-index", "infiniband-devices", "tcpxo-host-nic",
-                                  "tcpxo-gpu-nics"};
-constexpr std::array kSections{"format_version", "name",    "description", "extends", "env",
-                               "derived",        "prepend", "discover",    "floors",  "required_paths",
-                               "instance_types"};
-
-std::size_t indexIn(std::span<const char* const> names, const std::string& word, const Node& where) {
-  const auto found = std::find(names.begin(), names.end(), word);
-  if (found != names.end()) return found - names.begin();
-  where.reject(fmt::format("{} is not one of {}", inQuotes(word),
-                           joined(std::vector<std::string>(names.begin(), names.end()), ", ")));
+const std::string& oneOf(const std::vector<std::string>& names, const std::string& word, const Node& where) {
+  if (!listHas(names, word)) where.reject(fmt::format("{} is not one of {}", inQuotes(word), joined(names, ", ")));
+  return word;
 }
 
 const Profile* findBuiltIn(std::string_view name) {
@@ -110,66 +98,44 @@ void readValues(Profile& profile, const Node& root, std::string_view section) {
 }
 
 /// Refuses values that are made from each other, and so could never be set.
-class CycleCheck {
- public:
-  CycleCheck(const Profile& profile, const Node& root) : derived_(entriesIn(root, "derived")) {
-    for (const Assignment& value : profile.values) unvisited_[value.name] = value.text;
-  }
-
-  void run() {
-    for (const Node& entry : derived_) visit(entry.key());
-  }
-
- private:
-  void visit(std::string_view name) {
-    if (open_.contains(name)) reject(name);
-    const auto value = unvisited_.extract(name);
-    if (!value) return;
-    open_.insert(name);
-    trail_.push_back(name);
-    for (const std::string_view next : referencesIn(value.mapped())) visit(next);
-    trail_.pop_back();
-    open_.erase(name);
-  }
-
-  /// The extended profile has no cycle, so one of this file's entries is in it.
-  void reject(std::string_view name) const {
-    const std::set<std::string_view> cycle(std::find(trail_.begin(), trail_.end(), name), trail_.end());
-    for (const Node& entry : derived_) {
-      if (!cycle.contains(entry.key())) continue;
+void refuseCycles(const Profile& profile, std::span<const Node> derived) {
+  std::map<std::string_view, std::string_view> unvisited;
+  for (const Assignment& value : profile.values) unvisited[value.name] = value.text;
+  std::vector<std::string_view> trail;
+  const std::function<void(std::string_view)> visit = [&](std::string_view name) {
+    if (const std::span cycle(std::ranges::find(trail, name), trail.end()); !cycle.empty()) {
+      // The extended profile has no cycle, so one of this file's entries is in it.
+      const Node& entry = *std::ranges::find_if(derived, [&](const Node& each) { return listHas(cycle, each.key()); });
       entry.reject(fmt::format("{} is made from itself, by a cycle of {}; give one of them a value of its own",
                                entry.key(), counted(std::ssize(cycle), "reference")));
     }
-  }
-
-  std::span<const Node> derived_;
-  std::map<std::string_view, std::string_view> unvisited_;
-  std::vector<std::string_view> trail_;
-  std::set<std::string_view> open_;  ///< The names in `trail_`.
-};
+    const auto value = unvisited.extract(name);
+    if (!value) return;
+    trail.push_back(name);
+    std::ranges::for_each(referencesIn(value.mapped()), std::cref(visit));
+    trail.pop_back();
+  };
+  for (const Node& entry : derived) visit(entry.key());
+}
 
 void readDiscoveries(Profile& profile, const Node& root) {
   for (const Node& entry : entriesIn(root, "discover")) {
-    Discovered wanted{variableOf(entry), Discovery::kFirstPath};
-    if (entry.isList()) {
-      wanted.candidates = textsOf(entry);
-    } else {
-      wanted.what = static_cast<Discovery>(static_cast<std::size_t>(Discovery::kRoceDevices) +
-                                           indexIn(kDiscoveries, entry.scalar(), entry));
-    }
-    std::erase_if(profile.discoveries, [&](const Discovered& old) { return old.name == wanted.name; });
-    profile.discoveries.push_back(std::move(wanted));
+    const std::string& name = variableOf(entry);
+    std::erase_if(profile.discoveries, [&](const Discovered& old) { return old.name == name; });
+    profile.discoveries.push_back(entry.isList() ? Discovered{name, "path", textsOf(entry)}
+                                                 : Discovered{name, oneOf(discoveryNames(), entry.scalar(), entry)});
   }
 }
 
 void readRequirements(Profile& profile, const Node& root) {
   for (const Node& entry : entriesIn(root, "floors")) {
-    const auto component = static_cast<Component>(indexIn(kComponents, entry.key(), entry));
-    std::erase_if(profile.floors, [&](const VersionFloor& old) { return old.component == component; });
+    profile.floors.erase(
+        oneOf({"nccl", "aws-ofi-nccl", "libfabric", "gdrcopy", "efa-driver", "efa-installer", "nvshmem"}, entry.key(),
+              entry));
     if (entry.isNull()) continue;
     const std::optional<Version> version = Version::parse(entry.scalar());
     if (!version) entry.rejectWanting("a version, such as 2.30.4");
-    profile.floors.push_back({component, *version});
+    profile.floors[entry.key()] = *version;
   }
   if (const Node* paths = root.find("required_paths")) profile.requiredPaths = textsOf(*paths);
   if (const Node* types = root.find("instance_types")) profile.instanceTypes = textsOf(*types);
@@ -200,7 +166,11 @@ Profile readProfile(const fs::path& path, std::vector<fs::path> chain) {
   if (const Node* version = root.find("format_version"); version && parseInteger(version->text()) != kFormatVersion) {
     version->rejectWanting(fmt::format("{}, the only format that this release reads", kFormatVersion));
   }
-  for (const Node& section : root.children()) indexIn(kSections, section.key(), section);
+  for (const Node& section : root.children()) {
+    oneOf({"format_version", "name", "description", "extends", "env", "derived", "prepend", "discover", "floors",
+           "required_paths", "instance_types"},
+          section.key(), section);
+  }
 
   const Node* extends = root.find("extends");
   Profile profile = extends == nullptr ? Profile{} : extended(*extends, chain);
@@ -209,7 +179,7 @@ Profile readProfile(const fs::path& path, std::vector<fs::path> chain) {
   if (const Node* description = root.find("description")) profile.summary = description->scalar();
   readValues(profile, root, "env");
   readValues(profile, root, "derived");
-  CycleCheck(profile, root).run();
+  refuseCycles(profile, entriesIn(root, "derived"));
   for (const Node& entry : entriesIn(root, "prepend")) {
     profile.prepends.push_back({variableOf(entry), joined(textsOf(entry), ":")});
   }
@@ -219,8 +189,6 @@ Profile readProfile(const fs::path& path, std::vector<fs::path> chain) {
 }
 
 }  // namespace
-
-std::string_view nameOf(Component component) { return kComponents.at(static_cast<std::size_t>(component)); }
 
 Profile loadProfile(const std::string& nameOrPath) {
   if (const Profile* builtIn = findBuiltIn(nameOrPath)) return *builtIn;

@@ -8,9 +8,8 @@
 #include "common/machine/nccl_conf.hpp"
 #include "common/text.hpp"
 #include "crossdock/environment.hpp"
-#include "inspect/environment/discovery.hpp"
+
 #include "inspect/environment/references.hpp"
-#include "inspect/environment/script.hpp"
 
 namespace crossdock::tools {
 namespace {
@@ -135,8 +134,7 @@ class Resolver {
       return secret.size() >= kShortestTraced && !secret.starts_with('/') && text.find(secret) != std::string::npos &&
              isSecret(other.first, secret);
     };
-    return result_.secrets.contains(name) || isSecret(name, text) ||
-           std::any_of(result_.environment.begin(), result_.environment.end(), copied);
+    return result_.secrets.contains(name) || isSecret(name, text) || std::ranges::any_of(result_.environment, copied);
   }
 
   /// Sets the variable unless it has a value already.

@@ -2,6 +2,7 @@
 
 // The job's environment on this node.
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -35,5 +36,15 @@ struct Resolved {
 /// The user's value wins over a script's, that over what is discovered, that over the profile's, and that over the
 /// determinism rules' default. Path lists are joined instead. Throws kInvalidArgument if a script fails.
 [[nodiscard]] Resolved resolveEnvironment(const Environment& inherited, const EnvironmentRequest& request);
+
+struct ScriptResult {
+  /// The exported variables that it changed; without a value, those that it unset.
+  std::map<std::string, std::optional<std::string>> changes{};
+  std::string output{};  ///< The end of what it printed, without the values of secrets.
+};
+
+/// Sources the script in a child bash that starts with `environment`. Throws kInvalidArgument if it cannot be read,
+/// fails, or outlasts `seconds`, and kUnavailable if there is no bash.
+[[nodiscard]] ScriptResult sourceScript(const std::string& path, const Environment& environment, double seconds = 60);
 
 }  // namespace crossdock::tools

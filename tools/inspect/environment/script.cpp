@@ -1,62 +1,34 @@
-#include "inspect/environment/script.hpp"
+// Vendors' shell scripts, which set variables and so have to be run.
 
-#include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/stat.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
-#include <csignal>
 #include <cstring>
-#include <thread>
+#include <filesystem>
+#include <fstream>
 
+#include "common/process.hpp"
 #include "common/text.hpp"
-#include "crossdock/error.hpp"
-#include "hooks/system.hpp"
+#include "inspect/environment/resolve.hpp"
 
 namespace crossdock::tools {
 namespace {
 
-using hooks::Descriptor;
-
-constexpr std::size_t kMaxBytes = 16 << 20;
 /// Far from the descriptors that scripts open for themselves.
 constexpr int kDumpDescriptor = 193;
-constexpr std::array kShellsOwn{"_", "OLDPWD", "PWD", "SHLVL"};
-
-std::size_t sizeOf(const Descriptor& file) {
-  struct stat status {};
-  return fstat(file.get(), &status) == 0 ? status.st_size : 0;
-}
-
-/// Reads nothing from a pipe, which is left for the shell.
-std::string contentOf(const Descriptor& file) {
-  std::string content(std::min(sizeOf(file), kMaxBytes), '\0');
-  content.resize(std::max<ssize_t>(pread(file.get(), content.data(), content.size(), 0), 0));
-  return content;
-}
-
-/// Above the standard descriptors, even if those are closed.
-Descriptor scratchFile() {
-  const Descriptor file = Descriptor::checked(memfd_create("crossdock-script", MFD_CLOEXEC), "memfd_create");
-  return Descriptor::checked(fcntl(file.get(), F_DUPFD_CLOEXEC, 3), "fcntl");
-}
 
 /// Bash would take a carriage return for the end of a value, and say nothing.
 void requireUnixText(const std::string& path) {
-  struct stat status {};
-  if (access(path.c_str(), R_OK) != 0 || stat(path.c_str(), &status) != 0) {
+  constexpr std::size_t kMaxBytes = 16 << 20;
+  if (access(path.c_str(), R_OK) != 0)
     rejectInput(fmt::format("cannot read the script {}: {}", path, std::strerror(errno)));
+  if (std::filesystem::is_fifo(path)) return;  // It can be read only once.
+  if (!std::filesystem::is_regular_file(path) || std::filesystem::file_size(path) > kMaxBytes) {
+    rejectInput(fmt::format("the script {} is not a file of at most 16 MiB", path));
   }
-  if (S_ISFIFO(status.st_mode)) return;
-  if (!S_ISREG(status.st_mode)) rejectInput(fmt::format("the script {} is not a file", path));
-  const std::string text = contentOf(Descriptor::checked(open(path.c_str(), O_RDONLY | O_CLOEXEC), "open"));
-  if (text.size() == kMaxBytes) rejectInput(fmt::format("the script {} is over the limit of 16 MiB", path));
+  std::ifstream file(path);
+  const std::string text(std::istreambuf_iterator<char>(file), {});
   if (text.starts_with("\ufeff") || text.find('\0') != std::string::npos) {
     rejectInput(fmt::format("the script {} is not plain text; save it as UTF-8 without a byte-order mark", path));
   }
@@ -76,73 +48,13 @@ std::string driverFor(const std::string& path) {
       kDumpDescriptor, shellQuoted(path.starts_with('/') ? path : "./" + path));
 }
 
-std::string findBash(const Environment& environment) {
-  const Given* path = findVariable(environment, "PATH");
-  for (const std::string& folder : splitList(joinPathLists("/bin:/usr/bin", path ? path->text : ""), ':')) {
-    if (access((folder + "/bash").c_str(), X_OK) == 0) return folder + "/bash";
+Environment exportedIn(const Record& dump) {
+  Environment exported;
+  for (const auto& [name, value] : dump) {
+    if (isVariableName(name)) exported[name].text = value;
   }
-  throw Error(ErrorCode::kUnavailable, "--source needs bash, and there is none on PATH; install it");
-}
-
-pid_t startShell(const std::string& path, const Environment& environment, int dumps, int output) {
-  std::vector<std::string> words{findBash(environment), "--noprofile", "--norc", "-c", driverFor(path)};
-  std::vector<std::string> entries = entriesOf(environment);
-  const std::vector<char*> argv = pointersTo(words);
-  const std::vector<char*> envp = pointersTo(entries);
-  // Copies, since a forked child finds every Descriptor closed.
-  const std::array copies{fcntl(dumps, F_DUPFD_CLOEXEC, kDumpDescriptor + 1), fcntl(output, F_DUPFD_CLOEXEC, 3)};
-  const pid_t child = copies[0] < 0 || copies[1] < 0 ? -1 : fork();
-  if (child == 0) {
-    setpgid(0, 0);
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
-    dup2(copies[1], STDOUT_FILENO);
-    dup2(copies[1], STDERR_FILENO);
-    dup2(copies[0], kDumpDescriptor);
-    execve(argv[0], argv.data(), envp.data());
-    _exit(126);
-  }
-  const int failure = errno;
-  for (const int copy : copies) close(copy);
-  errno = failure;
-  if (child < 0) hooks::throwSystemError("starting bash");
-  setpgid(child, child);
-  return child;
-}
-
-/// Returns what went wrong, if anything.
-std::string awaitShell(pid_t child, const Descriptor& output, std::chrono::milliseconds patience) {
-  const auto deadline = hooks::Clock::now() + patience;
-  int status = 0;
-  while (waitpid(child, &status, WNOHANG) == 0) {
-    const bool late = hooks::Clock::now() > deadline;
-    if (late || sizeOf(output) > kMaxBytes) {
-      kill(-child, SIGKILL);
-      waitpid(child, nullptr, 0);
-      return late ? fmt::format("did not end within {:g} s", hooks::toSeconds(patience)) : "printed more than 16 MiB";
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
-  if (WIFSIGNALED(status)) return fmt::format("was ended by signal {}", WTERMSIG(status));
-  return WEXITSTATUS(status) == 0 ? "" : fmt::format("failed with status {}", WEXITSTATUS(status));
-}
-
-/// Each dump is entries that end in NUL, and then one more NUL.
-std::vector<Environment> parseDumps(const std::string& bytes) {
-  std::vector<Environment> dumps;
-  Environment current;
-  std::vector<std::string> entries = splitList(bytes, '\0');
-  if (!entries.empty()) entries.pop_back();
-  for (const std::string& entry : entries) {
-    const std::string name = entry.substr(0, entry.find('='));
-    if (entry.empty()) {
-      dumps.push_back(std::exchange(current, {}));
-    } else if (name.size() < entry.size() && isVariableName(name) &&
-               std::find(kShellsOwn.begin(), kShellsOwn.end(), name) == kShellsOwn.end()) {
-      current[name].text = entry.substr(name.size() + 1);
-    }
-  }
-  return dumps;
+  for (const char* shellsOwn : {"_", "OLDPWD", "PWD", "SHLVL"}) exported.erase(shellsOwn);
+  return exported;
 }
 
 /// Drops whole lines, since `set -x` prints a value in quotes of its own choosing.
@@ -168,7 +80,7 @@ std::string withoutSecrets(const std::string& output, const std::vector<Environm
     const std::size_t start = line.find_last_of(" \t", equals) + 1;
     const std::string assigned = equals == std::string::npos ? "" : line.substr(start, equals - start);
     const auto shows = [&](const std::string& sign) { return line.find(sign) != std::string::npos; };
-    if (isSecret(assigned, line) || std::any_of(signs.begin(), signs.end(), shows)) line = kRedacted;
+    if (isSecret(assigned, line) || std::ranges::any_of(signs, shows)) line = kRedacted;
     line = "  " + line.substr(0, kLongestLine);
   }
   return joined(lines, "\n");
@@ -176,21 +88,20 @@ std::string withoutSecrets(const std::string& output, const std::vector<Environm
 
 }  // namespace
 
-ScriptResult sourceScript(const std::string& path, const Environment& environment, std::chrono::milliseconds patience) {
+ScriptResult sourceScript(const std::string& path, const Environment& environment, double seconds) {
   requireUnixText(path);
-  const Descriptor dumpFile = scratchFile();
-  const Descriptor outputFile = scratchFile();
-  // A launcher may leave SIGCHLD ignored, which would discard the shell's status.
-  const auto disposition = std::signal(SIGCHLD, SIG_DFL);
-  std::string failure =
-      awaitShell(startShell(path, environment, dumpFile.get(), outputFile.get()), outputFile, patience);
-  std::signal(SIGCHLD, disposition);
-
-  std::vector<Environment> dumps = parseDumps(contentOf(dumpFile));
-  if (failure.empty() && dumps.size() < 2) failure = "left the shell before its environment could be read";
+  const Finished shell = runProcess({.words = {"bash", "--noprofile", "--norc", "-c", driverFor(path)},
+                                     .seconds = seconds,
+                                     .environment = environment,
+                                     .answerDescriptor = kDumpDescriptor,
+                                     .mayLeaveDaemons = true});
+  std::vector<Environment> dumps;
+  std::ranges::transform(recordsIn(shell.answers), std::back_inserter(dumps), exportedIn);
+  const bool worked = shell.succeeded && dumps.size() >= 2;
   dumps.push_back(environment);
-  ScriptResult result{.output = withoutSecrets(contentOf(outputFile), dumps)};
-  if (!failure.empty()) {
+  ScriptResult result{.output = withoutSecrets(shell.output, dumps)};
+  if (!worked) {
+    const std::string failure = shell.succeeded ? "left the shell before its environment could be read" : shell.ending;
     rejectInput(fmt::format("the script {} {}; it has to work with `source` in bash, and end with status 0{}{}", path,
                             failure, result.output.empty() ? "" : ". It printed:\n", result.output));
   }
