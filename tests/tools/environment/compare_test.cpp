@@ -44,10 +44,11 @@ const std::string kMegatron = R"(using world size: 8 | data-parallel size: 8
  validation loss at iteration 2 on test set | lm loss value: 1.180000E+01 | lm loss PPL: 1.332524E+05 |
 )";
 
-TEST(CompareLogs, ReadsMegatronsGoldenValues) {
+TEST(CompareLogs, ReadsMegatronsGoldenValuesAndNemoRlsMetrics) {
   const std::string lines = "{\"step\": 1, \"lm loss\": 10.5}\n{\"step\": 6, \"lm loss\": 9.25}\n";
   for (const char* golden :
        {"{\n  \"lm loss\": {\"values\": {\"1\": 10.5, \"6\": 9.25}}\n}",
+        "{\n  \"lm loss\": {\n    \"1\": 10.5,\n    \"6\": 9.25\n  }\n}", R"({"lm loss":{"1":10.5,"6":9.25}})",
         R"({"lm loss": {"start_step": 1, "end_step": 9, "step_interval": 5, "values": [10.5, 9.25]}})"}) {
     EXPECT_EQ(runOn(golden, lines).exit, 0) << golden;
     EXPECT_EQ(runOn(golden, replaced(lines, "9.25", "9.5")).exit, 1) << golden;

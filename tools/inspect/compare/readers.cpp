@@ -1,4 +1,4 @@
-// JSON Lines, CSV, and Megatron's text log and golden values.
+// JSON Lines, CSV, Megatron's text log and golden values, and NeMo-RL's metrics.
 
 #include <fmt/core.h>
 
@@ -97,22 +97,27 @@ bool isJsonList(std::string_view text) {
   return text.starts_with('[') && trimmed(text.substr(1)).starts_with('{');
 }
 
-/// Megatron's golden values, as in {"loss": {"values": {"1": 2.5}}}; nothing for any other text.
+/// Megatron's golden values, as in {"loss": {"values": {"1": 2.5}}}, or NeMo-RL's metrics, which lack the level of
+/// "values". Nothing for any other text.
 std::optional<Node> goldenValues(std::string_view text, const std::string& path) {
   Lines lines(text);
   while (lines.next() && lines.line().starts_with("//")) continue;
-  if (!lines.line().starts_with('{') || text.find("\"values\"") == kNowhere) return std::nullopt;
+  const bool mayBeOne = lines.line() == "{" || lines.line().ends_with('}') || text.find("\"values\"") != kNowhere;
+  if (!lines.line().starts_with('{') || !mayBeOne) return std::nullopt;
   // In JSON Lines the first line is a whole record, and more follow; or a launcher's label stands before it.
   if (trimmed(text).find_first_of("{/") != 0) return std::nullopt;
   if (lines.line().ends_with('}') && lines.next() && lines.line().find_first_of("\",}") != 0) return std::nullopt;
   Node root = parseJson(text, Place::of(path));
-  const auto isSeries = [](const Node& metric) { return metric.find("values") != nullptr; };
+  const auto isAtStep = [](const Node& value) { return parseInteger(value.key()).has_value(); };
+  const auto isSeries = [&](const Node& metric) {
+    return metric.find("values") != nullptr || (metric.isMap() && std::ranges::all_of(metric.children(), isAtStep));
+  };
   return std::ranges::all_of(root.children(), isSeries) ? std::optional(std::move(root)) : std::nullopt;
 }
 
 void readGoldenValues(Log& log, const Node& root) {
   for (const Node& metric : root.entries()) {
-    const Node& values = metric.require("values");
+    const Node& values = metric.find("values") == nullptr ? metric : metric.require("values");
     const Node* start = metric.find("start_step");
     const Node* interval = metric.find("step_interval");
     // Older files have a list, and say which steps it holds.
