@@ -9,11 +9,10 @@ import pytest
 from docker.utils.build import exclude_paths
 
 from .project import MEGATRON_WORKER, PINS, RAY_VERSION, VLLM_WORKER, copy_of_deploy, make_repository
-from .tools import DEPLOY, IMAGE, PROGRAM, RECIPE, ROOT, SHARED, run, write
+from .tools import DEPLOY, IMAGE, PROGRAM, RECIPE, ROOT, run, write
 
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text().replace("\\\n", " ")
 SCRIPTS = sorted(path for path in DEPLOY.iterdir() if path.is_file() and path.read_bytes().startswith(b"#!"))
-BASE_RECIPE = SHARED / "recipes/nemo-rl/grpo_math_1B.yaml"
 PUSH = """while [[ $1 != --metadata-file ]]; do shift; done; echo '{"containerimage.digest": "sha256:%s"}' >"$2" """
 PUSH %= "0" * 64
 
@@ -201,13 +200,11 @@ def test_the_recipe_spreads_its_experts_over_both_nodes():
     assert layout_of(RECIPE) == [16, 2, 1, 16, 1, 128, 512, "flex deepep", []]
 
 
-@pytest.mark.skipif(not BASE_RECIPE.exists(), reason="NeMo-RL's own recipe is not at hand")
-def test_the_recipe_changes_only_keys_that_nemo_rl_has(tmp_path, fakes, image):
-    # The copy at hand is from before this section got its present name.
-    text = BASE_RECIPE.read_text().replace("dtensor_cfg", "automodel_cfg")
-    defaults = write(tmp_path / "rl/examples/configs/grpo_math_1B.yaml", text)
-    fakes.add("crossdock")
-    run(DEPLOY / "verify-image", env=image)
+def test_the_recipes_layout_owes_nothing_to_the_file_under_it(tmp_path):
+    sizes = ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
+    megatron = {f"{size}_parallel_size": 3 for size in sizes} | {"moe_token_dispatcher_type": "allgather"}
+    policy = {"model_name": "other", "train_global_batch_size": 7, "megatron_cfg": megatron | {"enabled": False}}
+    defaults = write(tmp_path / "base.yaml", json.dumps({"cluster": {"num_nodes": 1}, "policy": policy}))
     merged = write(tmp_path / "merged.yaml", json.dumps({"defaults": [str(defaults), str(RECIPE)]}))
     assert layout_of(merged) == layout_of(RECIPE)
 

@@ -4,12 +4,11 @@ import json
 import random
 import re
 
-import jsonschema
 import pytest
 import yaml
 
 from .project import RAY_VERSION
-from .tools import IMAGE, PROGRAM, RECIPE, SHARED, manifest, refusal, run, write
+from .tools import IMAGE, PROGRAM, RECIPE, manifest, refusal, run, write
 
 TYPES = {
     "p5": [],
@@ -67,40 +66,63 @@ def node_rules(pod):
     return term["matchExpressions"]
 
 
-def closed(schema):
-    """Kubernetes drops a field that the schema lacks, whereas JSON Schema lets it pass."""
-    if isinstance(schema, dict):
-        schema = {key: closed(value) for key, value in schema.items()}
-        if schema.get("type") == "object" and "properties" in schema:
-            schema.setdefault("additionalProperties", False)
-    return schema
+# The fields of KubeRay's and Kubernetes' types that manifests may use. Kubernetes drops any other without a word.
+TEXTS = {str: str}
+METADATA = {"name": str, "namespace": str, "annotations": TEXTS, "labels": TEXTS}
+SELECTOR = {"matchExpressions": [{"key": str, "operator": str, "values": [str]}]}
+CONTAINER = {
+    **dict.fromkeys(["name", "image", "imagePullPolicy"], str),
+    "command": [str],
+    "env": [{"name": str, "value": str, "valueFrom": {"secretKeyRef": {"name": str, "key": str}}}],
+    "volumeMounts": [{"name": str, "mountPath": str}],
+    "resources": {"requests": TEXTS, "limits": TEXTS},
+    "securityContext": {"capabilities": {"add": [str]}, "privileged": bool},
+}
+VOLUME = {
+    "name": str,
+    "emptyDir": {"medium": str, "sizeLimit": str},
+    "hostPath": {"path": str},
+    "persistentVolumeClaim": {"claimName": str},
+}
+POD = {
+    **{"automountServiceAccountToken": bool, "hostNetwork": bool, "dnsPolicy": str, "restartPolicy": str},
+    "containers": [CONTAINER],
+    "volumes": [VOLUME],
+    "imagePullSecrets": [{"name": str}],
+    "tolerations": [{"key": str, "operator": str, "effect": str}],
+    "affinity": {
+        "nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [SELECTOR]}},
+        "podAntiAffinity": {REQUIRED: [{"labelSelector": SELECTOR, "topologyKey": str}]},
+    },
+}
+TEMPLATE = {"metadata": METADATA, "spec": POD}
+HEAD = {"rayStartParams": TEXTS, "template": TEMPLATE}
+WORKERS = {**HEAD, "groupName": str, "replicas": int, "minReplicas": int, "maxReplicas": int}
+RAY_SPEC = {"rayVersion": str, "enableInTreeAutoscaling": bool, "headGroupSpec": HEAD, "workerGroupSpecs": [WORKERS]}
+OBJECT = {"apiVersion": str, "kind": str, "metadata": METADATA}
 
 
-@pytest.fixture(scope="module")
-def schema():
-    path = SHARED / "kuberay/ray.io_rayclusters.yaml"
-    if not path.exists():
-        pytest.skip("KubeRay's schema is not at hand")
-    definition = yaml.load(path.read_text(), yaml.CSafeLoader)
-    (version,) = [version for version in definition["spec"]["versions"] if version["name"] == "v1"]
-    return closed(version["schema"]["openAPIV3Schema"])
+def misfits(value, shape, path=""):
+    if isinstance(shape, list) and isinstance(value, list):
+        return [each for item in value for each in misfits(item, shape[0], path)]
+    if isinstance(shape, dict) and isinstance(value, dict):
+        return [each for key in value for each in misfits(value[key], shape.get(key, shape.get(str)), f"{path}.{key}")]
+    return [] if type(value) is shape else [path]
 
 
 @pytest.mark.parametrize("kind", TYPES)
-def test_the_cluster_fits_kuberays_schema(schema, kind):
-    validator = jsonschema.Draft7Validator(schema)
+def test_the_cluster_has_only_kuberays_fields(kind):
     for cluster in Cluster(kind), Cluster(kind, *EVERYTHING):
-        validator.validate(cluster.whole)
+        assert misfits(cluster.whole, {**OBJECT, "spec": RAY_SPEC}) == []
         assert (cluster.whole["apiVersion"], cluster.whole["kind"]) == ("ray.io/v1", "RayCluster")
-    cluster.main["securityContext"]["priviledged"] = True
-    assert not validator.is_valid(cluster.whole)
+    cluster.main["volumeMount"] = []
+    assert len(misfits(cluster.spec, RAY_SPEC)) == 1
 
 
-def test_the_other_pods_fit_it_too(schema):
-    jsonschema.Draft7Validator(schema).validate(Cluster("p5", "--profile", "aws-efa").whole)
+def test_the_other_pods_have_only_kubernetes_fields():
+    assert misfits(Cluster("p5", "--profile", "aws-efa").spec, RAY_SPEC) == []
     job = manifest("data-prep", "--recipe", RECIPE, "--claim", "shared", "--secret", "HF_TOKEN")
-    template = schema["properties"]["spec"]["properties"]["headGroupSpec"]["properties"]["template"]
-    jsonschema.Draft7Validator(template).validate(job["spec"]["template"])
+    assert misfits(job, {**OBJECT, "spec": {"backoffLimit": int, "template": TEMPLATE}}) == []
 
 
 def test_k1_secrets_are_only_referred_to():

@@ -14,7 +14,6 @@ import yaml
 ROOT = Path(__file__).resolve().parents[3]
 DEPLOY = ROOT / "deploy/nemo-rl"
 RECIPE = DEPLOY / "grpo-qwen3-30b-a3b-2n8g.yaml"
-SHARED = ROOT.parent / "shared/data"
 BIN = Path(sys.executable).parent
 IMAGE = "registry.example.com/nemo-rl:1.0.0@sha256:" + "0" * 64
 
