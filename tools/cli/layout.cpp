@@ -18,22 +18,23 @@ std::vector<Option> withRecipeOptions(std::vector<Option> first, RecipeFlags& re
 
 Command layoutCommand() {
   const auto flags = std::make_shared<LayoutFlags>();
-  return {"layout",
-          "Resolve a recipe's parallel layout, and check it",
-          "A recipe is NeMo-RL's YAML, a config that Megatron-Bridge saved, a saved launch line, or Megatron's flags\n"
-          "after --, as in: crossdock layout --world 64 -- --expert-model-parallel-size 8",
-          withRecipeOptions({{"Recipe", "FILE", "FILE", "The recipe", &flags->recipe.file},
-                             {"Checks", "--hardware", "GPU", "Such as H100 or GB300; sets the size of an NVLink domain",
-                              &flags->hardware},
-                             {"Checks", "--deterministic", "",
-                              "Apply the determinism rules, and print overrides that comply", &flags->deterministic}},
-                            flags->recipe),
-          [flags](bool /*json*/, const Publish& publish) {
-            const Report report = reportLayout(*flags);
-            publish(report);
-            return report.exit;
-          },
-          &flags->recipe.megatronFlags};
+  return {
+      "layout",
+      "Resolve a recipe's parallel layout, and check it",
+      "A recipe is NeMo-RL's YAML, a config that Megatron-Bridge saved, a launch script of Megatron, slime or verl,\n"
+      "or Megatron's flags after --, as in: crossdock layout --world 64 -- --expert-model-parallel-size 8",
+      withRecipeOptions({{"Recipe", "FILE", "FILE", "The recipe", &flags->recipe.file},
+                         {"Checks", "--hardware", "GPU", "Such as H100 or GB300; sets the size of an NVLink domain",
+                          &flags->hardware},
+                         {"Checks", "--deterministic", "",
+                          "Apply the determinism rules, and print overrides that comply", &flags->deterministic}},
+                        flags->recipe),
+      [flags](bool /*json*/, const Publish& publish) {
+        const Report report = reportLayout(*flags);
+        publish(report);
+        return report.exit;
+      },
+      &flags->recipe.megatronFlags};
 }
 
 }  // namespace crossdock::tools::cli

@@ -16,7 +16,7 @@
 #include "recipes/layout/megatron_flags.hpp"
 #include "recipes/layout/overrides.hpp"
 #include "recipes/layout/pipeline.hpp"
-#include "recipes/shell/words.hpp"
+#include "recipes/shell/script.hpp"
 
 namespace crossdock::fuzz {
 namespace {
@@ -111,18 +111,18 @@ void checkReport(const Report& report) {
 
 void splitWords(std::string_view input) {
   const Place place = Place::of("a.sh", 1);
-  const auto quoted = mustAccept([&] { return shellWords("run " + shellQuoted(input), place); });
-  const bool mayAssign = input.find('=') != std::string_view::npos;
-  check(mayAssign || input.empty() || (quoted.size() == 2 && quoted[1].text() == input),
+  const Script quoted = mustAccept([&] { return readScript("run - " + shellQuoted(input), place, false); });
+  check(quoted.invocations.size() == 1 && quoted.invocations[0].words.size() == 3 &&
+            quoted.invocations[0].words[2].text() == input,
         "quoted text is one word, unchanged");
-  static_cast<void>(shellWords(input, place));
+  static_cast<void>(readScript(input, place, false));
 }
 
 void readFlags(std::string_view input) {
   std::vector<Node> words;
   for (const std::string& word : piecesOf(input, ' '))
     words.emplace_back(Node::Kind::kString, word, Place::of("flags"));
-  refuseUnless(readLaunchLine(words).hasKnownFlag);
+  refuseUnless(readLaunchLine({words}).config.find("model") != nullptr);
 }
 
 void applyOverrides(std::string_view input) {
@@ -194,7 +194,9 @@ Targets recipeTargets() {
   return {{"shell_words",
            3000,
            splitWords,
-           {kLaunchScript, "A=1 B+=\"$A\\\"\" $'a\\n' $(date) `x` $((1+2)) <<E\nbody\nE\n# note"}},
+           {kLaunchScript, "A=1 B+=\"$A\\\"\" $'a\\n' $(date) `x` $((1+2)) <<E\nbody\nE\n# note",
+            "f() { local a=$1; shift; for ((i=0; i<2; i++)); do L+=(\"${a%.*}\" \"$@\"); done; }\n"
+            "if [[ -f x || $U == a* ]]; then f a.b; fi; case ${L[0]:-} in a) eval \"x --${L[@]:1}\";; esac"}},
           {"megatron_flags",
            1000,
            readFlags,

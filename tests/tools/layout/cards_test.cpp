@@ -60,7 +60,9 @@ std::string stated(const ParallelLayout& layout) {
   return text;
 }
 
-void expectDriftFromEp64IsCaught(const std::string& card) {
+TEST(BridgeCard, DriftIsCaughtAndNoFileChanges) {
+  const TempFile file(fixture("bridge-card.yaml"));
+  const std::string& card = file.path();
   const std::string choice = "--item pretrain_performance --hardware GB300 ";
   const Ended same = check(card, kEp64, choice);
   EXPECT_EQ(same.exit, 0) << same.out;
@@ -84,49 +86,20 @@ void expectDriftFromEp64IsCaught(const std::string& card) {
   EXPECT_EQ(check(card, kEp64, "--item pretrain_performance --hardware GB200 model.moe_flex_dispatcher_backend=deepep")
                 .at("/drift"),
             R"(["dispatcher"])");
+  EXPECT_EQ(file.read(), fixture("bridge-card.yaml"));
 }
 
-TEST(BridgeCard, DriftIsCaughtAndNoFileChanges) {
-  const TempFile card(fixture("bridge-card.yaml"));
-  expectDriftFromEp64IsCaught(card.path());
-  EXPECT_EQ(card.read(), fixture("bridge-card.yaml"));
-}
-
-TEST(BridgeCard, DriftFromThePublishedV4FlashCardIsCaught) {
-  const std::string card = recording("cards/deepseek-v4-flash/card.yaml");
-  if (card.empty()) GTEST_SKIP() << "no published cards here";
-  expectDriftFromEp64IsCaught(card);
-}
-
-TEST(BridgeCard, EveryRunOfThePublishedCardsLoads) {
-  const std::string folder = recording("cards/");
-  if (folder.empty()) GTEST_SKIP() << "no published cards here";
-  std::map<std::string, std::string> layouts;
-  for (const auto& model : fs::directory_iterator(folder)) {
-    const std::string path = model.path() / "card.yaml";
-    const Node root = readYaml(path);
-    for (const Node& item : root.require("items").entries()) {
-      for (const Node& entry : item.find("status") != nullptr ? std::vector<Node>{Node()} : item.entries()) {
-        const Card card = readCard(path, {.item = item.key(), .hardware = entry.key(), .world = 32});
-        EXPECT_EQ(card.notes, std::vector<std::string>());
-        layouts[model.path().filename().string() + " " + item.key() + " " + entry.key()] = stated(card.layout);
-      }
-    }
-  }
-  for (const auto& [run, layout] : Cases{
-           {"deepseek-v3 pretrain_performance H100",
-            "world=1024 tp=2 pp=8 vp=4 cp=1 ep=64 etp=1 gbs=16384 mbs=1 sequence_length=4096"},
-           {"deepseek-v4-flash pretrain GB200", "world=64 tp=1 pp=8 cp=1 ep=8 gbs=256 mbs=1"},
-           {"gpt-oss-20b inference ", "world=8 tp=2 pp=2 ep=2 etp=1"},
-           {"nemotron-3-super-120b-a12b sft H100", "world=16 tp=8 ep=16 gbs=32 mbs=1 sequence_length=8192"},
-           {"qwen3-235b-a22b pretrain_performance GB200",
-            "world=256 tp=1 pp=8 vp=3 cp=1 ep=32 etp=1 gbs=8192 mbs=1 sequence_length=4096"},
-           {"qwen3-30b-a3b sft_long_context H100",
-            "world=16 tp=8 pp=1 cp=2 ep=8 sequence_parallel=on dispatcher=flex deepep sequence_length=32768"},
-           {"qwen3-30b-a3b pretrain_weak_scaling GB300",
-            "world=32 tp=1 pp=1 cp=1 ep=8 etp=1 gbs=2048 mbs=8 sequence_length=4096"},
+TEST(BridgeCard, EveryRunGivesWhatItsCommandFeaturesAndProseState) {
+  const TempFile file(fixture("bridge-card.yaml"));
+  for (const auto& [item, layout] : Cases{
+           {"hf_to_megatron_gpu", "world=8 tp=2 ep=4 etp=1"},
+           {"pretrain", "ep=64"},
+           {"sft", "world=16 cp=2 ep=8 dispatcher=flex deepep"},
+           {"pretrain_weak_scaling", "world=128 ep=64 gbs=2048 mbs=1"},
        }) {
-    EXPECT_EQ(layouts[run], layout) << run;
+    const Card card = readCard(file.path(), {.item = item, .world = 128});
+    EXPECT_EQ(stated(card.layout), layout) << item;
+    EXPECT_EQ(card.notes, std::vector<std::string>());
   }
 }
 

@@ -5,7 +5,7 @@
 
 #include "common/document/atomic_file.hpp"
 #include "common/document/document.hpp"
-#include "recipes/shell/words.hpp"
+
 #include "support.hpp"
 
 namespace crossdock::tools {
@@ -172,36 +172,6 @@ TEST(Documents, DamagedTextIsReadOrRefused) {
                          EXPECT_EQ(writeJson(json(once)), once);
                        },
                        1500);
-}
-
-std::string wordsOf(const std::string& text) {
-  std::string all;
-  for (const Node& word : shellWords(text, Place::of("f"))) all += "<" + word.text() + ">";
-  return all;
-}
-
-TEST(ShellWords, SplitsAndExpandsWithoutRunningAnything) {
-  for (const auto& [text, expected] : Cases{
-           {"a 'b c' \"d $ e\"f\\ g # h\ni \\  \n j;k", "<a><b c><d $ ef g><i><j><k>"},
-           {"N=2; M=${M:-4}\nx $N ${M}0 '$N' $OTHER", "<N=2><M=4><x><2><40><$N><$OTHER>"},
-           {"A=(\n --x 1 # no\n)\nA+=(--y)\nB=\"--unused 2\"\nrun \"${A[@]}\"", "<run>< --x 1 --y>"},
-           {"x $(rm -r (a)) $((1+2))\necho --y 3", "<x><$(rm -r (a))><3>"},
-           {"A=6; x $(( (A - 2) * ${A} / $A % 3 + 10 ))", "<A=6><x><11>"},
-           {"x $((B+1)) $((1/0)) $((2**3)) $((010)) $((99999*99999))",
-            "<x><$((B+1))><$((1/0))><$((2**3))><$((010))><$((99999*99999))>"},
-       }) {
-    EXPECT_EQ(wordsOf(text), expected);
-  }
-  std::string doubling = "A=aaaaaaaa\n";
-  for (int line = 0; line < 40; ++line) doubling += "A=$A$A\n";
-  for (const auto& bad : Cases{{"a\n'b", "f, line 2: a quote is never closed"},
-                               {"A=(1", "never closed"},
-                               {"x ${A", "never closed"},
-                               {"x\nif true; then y", "line 2: this `if` is never closed"},
-                               {"for a in b; do c; fi", "this `fi` belongs to no `if`"},
-                               {doubling, "expand to more than"}}) {
-    EXPECT_TRUE(contains(errorOf([&] { wordsOf(bad.first); }), bad.second));
-  }
 }
 
 TEST(AtomicFile, KeepsLinksAndPermissions) {

@@ -9,8 +9,6 @@
 namespace crossdock::tools {
 namespace {
 
-const std::vector<std::string> kSizes{"world", "tp", "pp", "cp", "ep", "etp", "gbs", "mbs", "dispatcher"};
-
 const std::string kNemoBase = R"(cluster: {num_nodes: 1, gpus_per_node: 8}
 grpo: {prompts: 32, answers: 16}
 policy:
@@ -71,34 +69,6 @@ BATCH="--global-batch-size 256 \
 torchrun --nnodes 4 --nproc_per_node=8 pretrain_gpt.py "${MOE_ARGS[@]}" $BATCH \
   --tensor_model_parallel_size=2 --sequence-parallel --lr 1e-4 --data-path 'a b'
 )";
-
-Ended layoutOf(const std::string& recipe, const std::string& more = "", const Variables& variables = {}) {
-  return run("layout --json " + TempFile(recipe).path() + " " + more, variables);
-}
-
-void expectBadInput(const Ended& ended, const std::string& part) {
-  EXPECT_EQ(ended.exit, 64) << part;
-  EXPECT_TRUE(contains(ended.err, part));
-}
-
-TEST(Layout, PublishedNemoRlRecipesResolveToTheirKnownLayouts) {
-  const std::string folder = recording("recipes/nemo-rl/recipes/llm/");
-  if (folder.empty()) GTEST_SKIP() << "no published recipes here";
-  const std::string command = "layout --json " + folder;
-  for (const auto& [file, expected] : Cases{
-           {"grpo-gptoss-20b-8n8g-megatron.yaml", "64 4 1 1 8 1 512 1 alltoall"},
-           {"grpo-qwen3-30ba3b-8n8g-megatron.yaml", "64 4 4 1 4 1 512 1 alltoall"},
-           {"performance/grpo-deepseek-v3-32n4g.yaml --model deepseek-v3", "128 1 8 1 16 1 512 1 flex hybridep"},
-           {"performance/grpo-deepseek-v3-32n8g.yaml --model deepseek-v3", "256 1 16 1 16 1 512 1 alltoall"},
-           {"performance/grpo-qwen3-235b-16n4g.yaml", "64 2 4 2 16 1 512 1 flex hybridep"},
-           {"performance/grpo-qwen3-235b-16n8g.yaml", "128 2 8 2 16 1 512 1 alltoall"},
-       }) {
-    const Ended ended = run(command + file);
-    EXPECT_EQ(ended.exit, 0) << ended.out;
-    EXPECT_EQ(valuesOf(ended, kSizes), expected);
-    EXPECT_EQ(valuesOf(ended, {"skipped", "notes"}), "[] []") << file;
-  }
-}
 
 TEST(Layout, NemoRlRecipesInheritAndThenInterpolate) {
   const TempFolder folder;
@@ -179,52 +149,6 @@ MODEL_ARGS:
             "0 8 4 true 1,2,2,1 2");
 }
 
-TEST(Layout, FollowsWhatAScriptSourcesFromItsFolder) {
-  const TempFolder folder;
-  folder.write("models/m.sh",
-               "for ((i=0; i<4; i++)); do\n if (( i < 1 )); then a+=(0); fi\ndone\nM=(--num-experts 16)");
-  const std::string launch =
-      folder.write("run.sh", R"script(HERE="$(cd "$(dirname "${BASH_SOURCE[0]}")" >/dev/null && pwd)"
-source "$HERE/models/m.sh"
-source /no/such/activate
-N=2
-ray job submit -- train.py --actor-num-nodes $N --actor-num-gpus-per-node 4 --ep $((N * 4)) ${M[@]}
-)script");
-  const Ended ended = run("layout --json " + launch);
-  EXPECT_EQ(valuesOf(ended, {"exit_code", "world", "ep", "experts"}), "0 8 8 16");
-  EXPECT_TRUE(contains(ended.at("/notes/0"), "line 3: \"source\" may bring in more flags"));
-  expectBadInput(run("layout " + folder.write("loop.sh", ". ./loop.sh")), "more than 32 files are sourced");
-}
-
-TEST(Layout, BranchesCountWhereTheyCanChangeTheLayout) {
-  const std::string start = "SIZE=${1:-big}\nEP=2\nARGS=(--tp 1)\n";
-  const std::string launch = "\nx.py --ep $EP \"${ARGS[@]}\"\n";
-  for (const auto& [middle, ep] : Cases{
-           {"if [ -n \"$TRACKER\" ]; then\n ARGS+=(--wandb-project demo)\nelse\n LOG=1\nfi", "2"},
-           {"for n in a b; do ssh $n date; done; while ! ping x; do sleep 1; done", "2"},
-           {"if [ $SIZE = small ]; then EP=1; elif [[ \"$SIZE\" == big ]]; then EP=4; else EP=8; fi", "4"},
-           {"if test $EP -gt 2\nthen\n if [ -f x ]; then EP=1; fi\nelse\n ARGS+=(--ep 8)\nfi", "8"},
-           {"case $SIZE in\n small) EP=1 ;;\n huge|b*)\n  EP=4\n  ;;\n *) EP=8\nesac", "4"},
-           {"[ $SIZE = small ] && EP=1\n[ $SIZE = small ] || ARGS+=(--ep 4)", "4"},
-           {"if [ -f x ]; then EP=4; fi; EP=8", "8"},
-           {"f() { if [ -f x ]; then date; fi; }\nmkdir x || { date; exit 1; }\nEP=4", "4"},
-           {"cd somewhere && EP=4 || exit 1", "4"},
-       }) {
-    const Ended ended = layoutOf(std::string(start).append(middle).append(launch));
-    ASSERT_EQ(ended.exit, 0) << middle << ended.err;
-    EXPECT_EQ(ended.at("/ep"), ep) << middle;
-  }
-  for (const char* middle :
-       {"if [ -f x ]; then EP=4; fi", "if [ -f x ]; then ARGS+=(--cp 2); fi", "if [ -f x ]; then ARGS=(--lr 1); fi",
-        "for EP in 2 4; do date; done", "[ -f x ] && EP=4", "[ -f x ] && { date; EP=4; }", "grep -q a b || EP=4",
-        "grep -q a b && EP=4", "if [ $SIZE = big ] && [ $OTHER = 1 ]; then EP=4; fi", "case $OTHER in a) EP=4;; esac",
-        "while read a; do ARGS+=(model.context_parallel_size=2); done", "if [ -f x ]; then unset EP; fi"}) {
-    SCOPED_TRACE(middle);
-    expectBadInput(layoutOf(std::string(start).append(middle).append(launch)),
-                   "depends on the branch or loop on line 4");
-  }
-}
-
 TEST(Layout, ReadsWhatMegatronBridgeSaves) {
   const Ended ended = layoutOf(kBridge, "--world 64");
   EXPECT_EQ(ended.exit, 0) << ended.out;
@@ -266,7 +190,6 @@ TEST(Layout, ReadsFlagsAsPeoplePasteThem) {
             "64 2 2 1 8 2 256 1 flex deepep");
   EXPECT_EQ(run("layout --json -- --ep 8", {{"NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN", "4"}}).at("/ranks_per_domain"),
             "4");
-  EXPECT_TRUE(contains(layoutOf("torchrun --nnodes $N --nproc-per-node 8 x.py --ep 2").at("/notes/0"), "--world"));
 }
 
 TEST(Layout, NothingMisspeltPassesSilently) {
@@ -504,17 +427,6 @@ TEST(Layout, DeterministicModeAppliesTheRulesAboutOptions) {
   const Ended fused = layoutOf("x.py --deterministic-mode --moe-router-fusion");
   EXPECT_EQ(fused.exit, 0);
   EXPECT_TRUE(contains(fused.at("/skipped"), "depends on the versions"));
-}
-
-TEST(Layout, AScriptsUnsetCountsUpToItsLaunchLine) {
-  const Variables shell{{"NCCL_ALGO", "Tree"}, {"NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN", "3"}};
-  const std::string unset = "unset -v EP NCCL_ALGO NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN\n";
-  const std::string set = "export EP=2 NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN=5\n";
-  const std::string launch = "x.py --ep ${EP:-8}\n";
-  const std::vector<std::string> keys{"exit_code", "ep", "ranks_per_domain"};
-  EXPECT_EQ(valuesOf(layoutOf(set + unset + launch, "--deterministic", shell), keys), "0 8 null");
-  EXPECT_EQ(valuesOf(layoutOf(unset + set + launch), keys), "1 2 5");
-  EXPECT_EQ(valuesOf(layoutOf(set + launch + unset), keys), "1 2 5");
 }
 
 }  // namespace

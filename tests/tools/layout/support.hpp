@@ -22,6 +22,17 @@ inline std::string valuesOf(const Ended& ended, const std::vector<std::string>& 
   return values;
 }
 
+inline const std::vector<std::string> kSizes{"world", "tp", "pp", "cp", "ep", "etp", "gbs", "mbs", "dispatcher"};
+
+inline Ended layoutOf(const std::string& recipe, const std::string& more = "", const Variables& variables = {}) {
+  return run("layout --json " + TempFile(recipe).path() + " " + more, variables);
+}
+
+inline void expectBadInput(const Ended& ended, const std::string& part) {
+  EXPECT_EQ(ended.exit, 64) << part;
+  EXPECT_TRUE(contains(ended.err, part));
+}
+
 /// Damages `sample` in many small, seeded ways. `read` must take each result or call it bad input, and do both often.
 inline void expectSurvivesDamage(const std::string& sample, const std::function<void(const std::string&)>& read,
                                  int trials = 400) {

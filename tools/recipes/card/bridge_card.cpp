@@ -9,7 +9,7 @@
 #include "recipes/layout/megatron_flags.hpp"
 #include "recipes/layout/overrides.hpp"
 #include "recipes/layout/resolve.hpp"
-#include "recipes/shell/words.hpp"
+#include "recipes/shell/doubt.hpp"
 
 namespace crossdock::tools {
 namespace {
@@ -111,7 +111,12 @@ ParallelLayout commandLayout(const Run& run) {
     command = &several->items().front();
   }
   if (command == nullptr) return {};
-  LaunchLine line = readLaunchLine(shellWords(command->scalar(), command->place()));
+  Invocation all;
+  for (const Invocation& each : readScript(command->scalar(), command->place(), false).invocations) {
+    for (const Node& word : each.words) all.words.emplace_back(word.kind(), withoutMarks(word.text()), word.place());
+    all.variables = each.variables;
+  }
+  LaunchLine line = readLaunchLine(all);
   for (const Node& word : line.overrides) forceOverride(line.config, word.text(), word.place());
   return statedLayout({.config = std::move(line.config)});
 }

@@ -121,9 +121,9 @@ std::vector<std::string> objections(const RunReport& report, const Recipe& recip
     }
   }
   const Given* pinned = findVariable(recipe.variables, "CROSSDOCK_PROVIDER");
-  const auto pathOf = [](std::string_view name) { return folded(name) == "nccl" ? "nccl" : providerFamily(name); };
+  const auto familyOf = [](std::string_view name) { return folded(name) == "nccl" ? "nccl" : providerFamily(name); };
   if (const Node* provider = report.find("provider");
-      pinned != nullptr && provider != nullptr && pathOf(pinned->text) != pathOf(provider->text())) {
+      pinned != nullptr && provider != nullptr && familyOf(pinned->text) != familyOf(provider->text())) {
     found.push_back(fmt::format("the run's provider is {}, but the recipe pins {} ({})", inQuotes(provider->text()),
                                 inQuotes(pinned->text), pinned->origin));
   }

@@ -62,7 +62,7 @@ void setVariable(Compliance& compliance, const Recipe& recipe, const std::string
   const bool needsQuotes = recipe.dialect == Dialect::kNemoRl && parseInteger(value);
   compliance.overrides.push_back(
       overrideFor(recipe, variablesPath(recipe.dialect) + '.' + name, needsQuotes ? '"' + value + '"' : value));
-  if (recipe.dialect == Dialect::kMegatronFlags) compliance.setVariables.push_back(name + '=' + value);
+  if (isLaunchLine(recipe.dialect)) compliance.setVariables.push_back(name + '=' + value);
 }
 
 }  // namespace
@@ -99,8 +99,7 @@ Compliance checkCompliance(const Recipe& recipe, const Environment& inherited) {
   Environment environment = recipe.variables;
   for (const auto& [name, value] : inherited) {
     // What a script unsets is null in its config.
-    const bool mentioned =
-        recipe.dialect == Dialect::kMegatronFlags && recipe.config.findPath("env_vars." + name) != nullptr;
+    const bool mentioned = isLaunchLine(recipe.dialect) && recipe.config.findPath("env_vars." + name) != nullptr;
     if (!mentioned) environment.emplace(name, value);
   }
   for (Violation& violation : variableViolations(environment)) {

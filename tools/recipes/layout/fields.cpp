@@ -84,6 +84,8 @@ constexpr std::array<FieldInfo, kFieldCount> kFields{{
      "model.group_query_attention", ""},
     {kPacking, "packing", "sequence packing", kSwitch, kInput, "", "", "policy.sequence_packing.enabled"},
     {kPadding, "padding", "padding", kCount, kInput, "", "", "policy.make_sequence_length_divisible_by"},
+    {kSamples, "samples", "samples per prompt", kCount, kInput, "", "", ""},
+    {kDynamicBatch, "dynamic_batch", "dynamic batch size", kSwitch, kInput, "", "", ""},
     {kDenseLayers, "dense_layers", "dense layers", kCount, kInput, "", "", ""},
     {kPlacedLayers, "placed_layers", "layers in the pipeline layout", kCount, kInput, "", "", ""},
 }};
@@ -93,6 +95,28 @@ static_assert(std::all_of(kFields.begin(), kFields.end(),
                             return &kFields[static_cast<std::size_t>(info.field)] == &info;
                           }),
               "the table follows the order of LayoutField");
+
+std::string verlEngine(Dialect dialect) {
+  return dialect == Dialect::kVerl ? "actor_rollout_ref.actor.megatron." : "engine.";
+}
+
+/// Most of verl's keys are Megatron's own names, in one of two sections.
+std::string_view ownVerlPath(LayoutField field, Dialect dialect) {
+  struct Paths {
+    LayoutField field;
+    std::string_view rl, sft;
+  };
+  constexpr std::array<Paths, 6> kOwn{{
+      {kNodes, "trainer.nnodes", "cluster.num_nodes"},
+      {kGpusPerNode, "trainer.n_gpus_per_node", "cluster.gpus_per_node"},
+      {kGbs, "actor_rollout_ref.actor.ppo_mini_batch_size", "data.train_batch_size"},
+      {kMbs, "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu", "data.micro_batch_size_per_gpu"},
+      {kDynamicBatch, "actor_rollout_ref.actor.use_dynamic_bsz", "data.use_dynamic_bsz"},
+      {kSamples, "actor_rollout_ref.rollout.n", ""},
+  }};
+  const auto* own = std::ranges::find(kOwn, field, &Paths::field);
+  return own == kOwn.end() ? "" : dialect == Dialect::kVerl ? own->rl : own->sft;
+}
 
 std::string wordOf(const Node& node) {
   std::string word = hooks::lowered(trimmed(node.scalar()));
@@ -105,17 +129,22 @@ std::string wordOf(const Node& node) {
 }  // namespace
 
 std::string_view nameOf(Dialect dialect) {
-  return dialect == Dialect::kMegatronFlags ? "megatron" : dialect == Dialect::kBridge ? "megatron-bridge" : "nemo-rl";
+  constexpr std::array kNames{"megatron", "megatron-bridge", "nemo-rl", "verl", "verl"};
+  return kNames.at(static_cast<std::size_t>(dialect));
 }
 
 std::span<const FieldInfo> fields() { return kFields; }
 const FieldInfo& infoOf(LayoutField field) { return kFields.at(static_cast<std::size_t>(field)); }
 
 std::vector<std::string> pathsOf(LayoutField field, Dialect dialect) {
+  if (isVerl(dialect) && !ownVerlPath(field, dialect).empty()) return {std::string(ownVerlPath(field, dialect))};
   const FieldInfo& info = infoOf(field);
   std::vector<std::string> paths = splitList(dialect == Dialect::kNemoRl ? info.nemoPaths : info.bridgePaths, ' ');
   for (std::string& path : paths) {
     if (path.starts_with("M.")) path.replace(0, 2, kNemoMegatron);
+    if (!isVerl(dialect) || !path.starts_with("model.")) continue;
+    const bool isEngines = path.ends_with("_parallel_size") || field == kSequenceParallel;
+    path = verlEngine(dialect) + (isEngines ? "" : "override_transformer_config.") + path.substr(path.find('.') + 1);
   }
   return paths;
 }
@@ -125,6 +154,7 @@ std::vector<std::string> switchPaths(std::string_view option, Dialect dialect) {
   if (dialect == Dialect::kNemoRl) {
     return {std::string(kNemoMegatron) + name, std::string(kNemoMegatron) + "model_overrides." + name};
   }
+  if (isVerl(dialect)) return {verlEngine(dialect) + "override_transformer_config." + name};
   if (name == "tp_comm_overlap") return {"model." + name, "comm_overlap." + name};
   return {"model." + name};
 }

@@ -17,8 +17,13 @@ namespace crossdock::tools {
 /// No size is larger, so a product of three fits in 64 bits.
 inline constexpr std::int64_t kMaxParallelSize = 1 << 20;
 
-enum class Dialect : std::uint8_t { kMegatronFlags, kBridge, kNemoRl };
+enum class Dialect : std::uint8_t { kMegatronFlags, kBridge, kNemoRl, kVerl, kVerlSft };
 [[nodiscard]] std::string_view nameOf(Dialect dialect);
+/// Whether its recipes are commands, whose variables come from the shell.
+[[nodiscard]] inline bool isLaunchLine(Dialect dialect) {
+  return dialect != Dialect::kBridge && dialect != Dialect::kNemoRl;
+}
+[[nodiscard]] inline bool isVerl(Dialect dialect) { return dialect == Dialect::kVerl || dialect == Dialect::kVerlSft; }
 
 enum class LayoutField : std::uint8_t {
   kWorld,
@@ -59,6 +64,8 @@ enum class LayoutField : std::uint8_t {
   kGroupedQueries,
   kPacking,
   kPadding,
+  kSamples,  ///< verl counts a batch in prompts, and trains on this many samples of each.
+  kDynamicBatch,
   kDenseLayers,
   kPlacedLayers,  ///< How many layers the pipeline layout places.
 };

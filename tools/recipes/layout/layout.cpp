@@ -11,6 +11,7 @@
 #include "recipes/layout/compliance.hpp"
 #include "recipes/layout/draft.hpp"
 #include "recipes/layout/nearest.hpp"
+#include "recipes/layout/overrides.hpp"
 #include "recipes/layout/resolve.hpp"
 #include "recipes/layout/traffic.hpp"
 
@@ -85,8 +86,9 @@ std::vector<std::string> wordsFor(const Recipe& recipe, LayoutField field, std::
   if (field == kWorld) return {"--world", value};
   const bool isSwitch = infoOf(field).type == FieldType::kSwitch;
   const std::string path = pathsOf(field, recipe.dialect).front();
+  if (isLaunchLine(recipe.dialect) && path.starts_with("env_vars."))
+    return {path.substr(path.find('.') + 1) + '=' + value};
   if (recipe.dialect != Dialect::kMegatronFlags) return {overrideFor(recipe, path, isSwitch ? "true" : value)};
-  if (infoOf(field).flags.empty()) return {path.substr(path.find('.') + 1) + '=' + value};
   const std::string flag = "--" + splitList(infoOf(field).flags, ' ').front();
   return isSwitch ? std::vector{flag} : std::vector{flag, value};
 }
@@ -95,6 +97,9 @@ void addSuggestions(Draft& draft, const Recipe& recipe, const Sizes& sizes) {
   Node& list = draft.json.set("suggestions", Node::list());
   std::vector<std::string> lines;
   for (const LayoutChanges& changes : nearestLayouts(sizes)) {
+    // verl's batch is set in prompts.
+    const std::int64_t samples = std::max<std::int64_t>(sizes[kSamples], 1);
+    if (changes.contains(kGbs) && changes.at(kGbs) % samples != 0) continue;
     Sizes changed = sizes;
     Node values = Node::map();
     std::vector<std::string> summary;
@@ -104,7 +109,8 @@ void addSuggestions(Draft& draft, const Recipe& recipe, const Sizes& sizes) {
       const bool isSwitch = infoOf(field).type == FieldType::kSwitch;
       values.set(infoOf(field).name, isSwitch ? Node(true) : Node(number));
       summary.push_back(fmt::format("{} {}", infoOf(field).label, isSwitch ? "on" : std::to_string(number)));
-      for (std::string& word : wordsFor(recipe, field, number)) words.push_back(std::move(word));
+      for (std::string& word : wordsFor(recipe, field, field == kGbs ? number / samples : number))
+        words.push_back(std::move(word));
     }
     list.add(Node::map({{"changes", values},
                         {"dp", orNull(changed.dp())},
@@ -140,7 +146,7 @@ void addTraffic(Draft& draft, const Traffic& traffic) {
   if (!traffic.bytesPerStep) draft.text += "  Bytes per step need GBS, the sequence length and the number of layers.\n";
 }
 
-void addCompliance(Draft& draft, const Compliance& compliance) {
+void addCompliance(Draft& draft, Dialect dialect, const Compliance& compliance) {
   Node violations = Node::list();
   for (const Violation& violation : compliance.violations) {
     violations.add(Node::map({{"name", violation.name},
@@ -165,13 +171,13 @@ void addCompliance(Draft& draft, const Compliance& compliance) {
   std::vector<std::string> lines;
   for (const std::string& flag : compliance.removeFlags) lines.push_back("remove " + flag);
   for (const std::string& variable : compliance.setVariables) lines.push_back("export " + shellWord(variable));
-  const bool isLaunchLine = !lines.empty();
-  if (!isLaunchLine) {
-    for (const std::string& word : compliance.overrides) lines.push_back(shellWord(word));
+  for (const std::string& word : compliance.overrides) {
+    if (!isLaunchLine(dialect)) lines.push_back(shellWord(word));
+    if (isVerl(dialect) && !pathOf(word).starts_with("env_vars.")) lines.push_back("add " + shellWord(word));
   }
   draft.addParagraph(
       fmt::format("{}, {}", complies && compliance.unchecked.empty() ? "To pin the rules' defaults" : "To comply",
-                  isLaunchLine ? "change the launch line" : "add these overrides"),
+                  isLaunchLine(dialect) ? "change the launch line" : "add these overrides"),
       lines);
 }
 
@@ -194,7 +200,7 @@ Report reportLayout(const LayoutFlags& flags) {
   draft.json.set("determinism", Node());
   if (flags.deterministic) {
     const Compliance compliance = checkCompliance(recipe, processEnvironment());
-    addCompliance(draft, compliance);
+    addCompliance(draft, recipe.dialect, compliance);
     recipe.notes.insert(recipe.notes.end(), compliance.notes.begin(), compliance.notes.end());
     passes = passes && compliance.violations.empty();
   }

@@ -11,31 +11,44 @@
 #include "common/text.hpp"
 #include "recipes/layout/fields.hpp"
 #include "recipes/layout/overrides.hpp"
-#include "recipes/shell/words.hpp"
+#include "recipes/shell/doubt.hpp"
 
 namespace crossdock::tools {
 namespace {
 
-constexpr std::string_view kUnset = "unset ";
-
 struct KnownFlag {
   std::string path;
   bool isSwitch = false;
-  bool isLaunchers = false;
+  FlagOwner owner = FlagOwner::kMegatron;
 };
 
-std::map<std::string, KnownFlag> knownFlags() {
-  std::map<std::string, KnownFlag> flags;
-  for (const FieldInfo& info : fields()) {
-    for (const std::string& name : splitList(info.flags, ' ')) {
-      const std::string path = pathsOf(info.field, Dialect::kMegatronFlags).front();
-      flags["--" + name] = {path, info.type == FieldType::kSwitch, path.starts_with("cluster.")};
+const std::map<std::string, KnownFlag>& knownFlags() {
+  static const auto known = [] {
+    std::map<std::string, KnownFlag> flags;
+    for (const FieldInfo& info : fields()) {
+      for (const std::string& name : splitList(info.flags, ' ')) {
+        const std::string path = pathsOf(info.field, Dialect::kMegatronFlags).front();
+        flags["--" + name] = {path, info.type == FieldType::kSwitch,
+                              path.starts_with("cluster.") ? FlagOwner::kLauncher : FlagOwner::kMegatron};
+      }
     }
-  }
-  for (const std::string& option : determinismOptions()) {
-    flags[flagOf(option)] = {switchPaths(option, Dialect::kMegatronFlags).front(), true};
-  }
-  return flags;
+    for (const std::string& option : determinismOptions()) {
+      flags[flagOf(option)] = {switchPaths(option, Dialect::kMegatronFlags).front(), true};
+    }
+    return flags;
+  }();
+  return known;
+}
+
+std::optional<std::string> misspeltFlag(const std::string& name) {
+  static const auto names = [] {
+    std::vector<std::string> megatrons;
+    for (const auto& [known, flag] : knownFlags()) {
+      if (flag.owner == FlagOwner::kMegatron) megatrons.push_back(known);
+    }
+    return megatrons;
+  }();
+  return misspeltName(name, names);
 }
 
 /// Word processors turn "--" into a dash.
@@ -46,43 +59,13 @@ std::string withPlainDashes(std::string word) {
   return word;
 }
 
-/// Splits words that hold several flags, as `bash -c "..."` and a quoted variable do, and what a paste leaves in them.
-std::vector<Node> separated(std::span<const Node> words) {
-  constexpr std::string_view kNoBreakSpace = "\u00a0";
-  std::vector<Node> result;
-  for (const Node& word : words) {
-    std::string text = word.text();
-    for (std::size_t at = 0; (at = text.find(kNoBreakSpace, at)) != std::string::npos;) text.replace(at, 2, "  ");
-    std::replace_if(
-        text.begin(), text.end(), [](char c) { return c == '\n' || c == '\t' || c == '\r'; }, ' ');
-    const bool several = text.find(" --") != std::string::npos ||
-                         (withPlainDashes(text).starts_with("--") && text.find(' ') < text.find('='));
-    for (const std::string& part : several ? splitList(text, ' ') : std::vector{word.text()}) {
-      if (several && (part.empty() || part == "\\")) continue;
-      result.emplace_back(Node::Kind::kString, withPlainDashes(part), word.place());
-    }
-  }
-  return result;
-}
-
-void requireSettled(const Node& word, std::string_view name) {
-  const auto doubt = doubtOf(word.text());
-  if (!doubt) return;
-  word.reject(
-      fmt::format("{} depends on the branch or loop on line {}, which only a run could settle; give a copy of the "
-                  "script without it",
-                  name, *doubt));
-}
-
-/// Without a value or a mark of doubt.
-std::string nameIn(const std::string& word) { return word.substr(0, word.find_first_of("=$")); }
+/// Without a value or a mark of doubt, and with dashes.
+std::string flagIn(const Node& word) { return flagOf(word.text().substr(2, word.text().find_first_of("=\1", 2) - 2)); }
 
 class FlagReader {
  public:
-  explicit FlagReader(std::span<const Node> words) : words_(separated(words)) {
-    for (const auto& [name, flag] : known_) {
-      if (!flag.isLaunchers) megatronNames_.push_back(name);
-    }
+  explicit FlagReader(const Invocation& invocation) : words_(separated(invocation.words)) {
+    for (const Node& variable : invocation.variables.children()) setVariable(variable.key(), variable);
   }
 
   LaunchLine read() {
@@ -94,25 +77,19 @@ class FlagReader {
         afterFlag = !readFlag(word) && name == text;
         continue;
       }
-      if (text.starts_with(kUnset) && isVariableName(text.substr(kUnset.size()))) {
-        unset_[text.substr(kUnset.size())] = word.place();
-      } else if (name != text && isVariableName(name)) {
-        unset_.erase(name);
-        setPath(line_.config, "env_vars." + name, {Node::Kind::kString, text.substr(name.size() + 1), word.place()});
-      } else if (name != text && isOverride(text)) {
-        const bool matters =
-            std::find(paths_.begin(), paths_.end(), name.substr(name.find_first_not_of("+~"))) != paths_.end();
-        if (matters) requireSettled(word, name);
+      if (name != text && isVariableName(name)) {
+        setVariable(name, {Node::Kind::kString, text.substr(name.size() + 1), word.place()});
+      } else if ((name != text || text.starts_with('~')) && isOverride(withoutMarks(text))) {
         line_.overrides.push_back(word);
-      } else if ((text.starts_with('$') && !afterFlag) || text == "source" || text.starts_with("source$")) {
-        note(word, fmt::format("{} may bring in more flags, which are not seen", inQuotes(text)));
-      } else if (text.starts_with('-') && known_.contains(flagOf(name.substr(1))) && name.size() > 3) {
+      } else if (text.starts_with(kMarkStart)) {
+        if (next_ > 1) readUnseen(word, afterFlag);
+      } else if (text.starts_with('-') && knownFlags().contains(flagOf(name.substr(1))) && name.size() > 3) {
         word.reject(fmt::format("{} needs two dashes", name));
       }
       afterFlag = false;
     }
     // Unless told otherwise, torchrun starts one node.
-    if (torchrun_ && !sawNodes_) {
+    if (torchrun_ && line_.config.findPath("cluster.num_nodes") == nullptr) {
       setPath(line_.config, "cluster.num_nodes", {Node::Kind::kNumber, "1", Place::of("torchrun's default")});
     }
     return std::move(line_);
@@ -124,66 +101,147 @@ class FlagReader {
     if (line_.notes.size() < kMostNotes) line_.notes.push_back(fmt::format("{}: {}", word.place().describe(), text));
   }
 
+  void setVariable(const std::string& name, const Node& value) {
+    const std::string path = "env_vars." + name;
+    static const std::vector<std::string> known = knownPaths(Dialect::kMegatronFlags);
+    if (std::ranges::count(known, path) > 0) requireSettled(value, name);
+    const std::string text = dependsOnBranch(value.text())
+                                 ? fmt::format("${{decided-by-line-{}}}", doubtOf(value.text()).value_or(Doubt{}).text)
+                                 : withoutMarks(value.text());
+    setPath(line_.config, path, {value.kind(), text, value.place()});
+  }
+
+  /// A word that starts with something unknown. After a flag it is probably that flag's value.
+  void readUnseen(const Node& word, bool afterFlag) {
+    const std::string text = withoutMarks(word.text());
+    const auto has = [&](std::string_view part) { return text.find(part) != std::string::npos; };
+    const std::string name = folded(text);
+    const bool looksLikeFlags = has("[@]") || name.ends_with("args") || name.ends_with("params") ||
+                                name.ends_with("flags") || name.ends_with("opts");
+    const bool isPath = word.text().find('/') != std::string::npos;
+    if (text.empty() || isPath || (afterFlag && !looksLikeFlags && !has("cat "))) return;
+    if (word.text()[1] == static_cast<char>(Doubt::Kind::kOutput) && (looksLikeFlags || !afterFlag)) {
+      requireSettled(word, fmt::format("whether {} holds flags", inQuotes(text)));
+    }
+    line_.hasUnseenWords = true;
+    note(word, fmt::format("{} may bring in more flags, which are not seen", inQuotes(text)));
+  }
+
   /// Returns whether the flag is one that matters.
   bool readFlag(const Node& word) {
     const std::size_t equals = word.text().find('=');
-    std::string name = flagOf(nameIn(word.text()).substr(2));
-    const bool negated = name.starts_with("--no-") && known_.contains(flagOf(name.substr(5)));
+    std::string name = flagIn(word);
+    // A mark may end a flag that may be absent. Any other leaves open which flag it is.
+    const std::string_view marks = std::string_view(word.text()).substr(0, equals).substr(name.size());
+    if (!marks.empty() && !isOnly(Doubt::Kind::kBranch, marks) && name.size() == 2) requireSettled(word, "this flag");
+    if (withoutMarks(marks).ends_with("size")) requireSettled(word, "this flag");
+    const bool negated = name.starts_with("--no-") && knownFlags().contains(flagOf(name.substr(5)));
     if (negated) name = flagOf(name.substr(5));
-    const auto match = known_.find(name);
-    if (match == known_.end() || (negated && !match->second.isSwitch)) {
-      if (const auto meant = misspeltName(name, megatronNames_)) {
+    const Place place = word.place().line > 0 ? word.place() : Place::of(name);
+    const auto valueOf = [&](bool isSwitch) {
+      return Node(
+          Node::Kind::kString,
+          equals != std::string::npos ? word.text().substr(equals + 1) : takeValue(isSwitch, name, place, negated),
+          place);
+    };
+    if (name == "--config-name" || name == "--train-backend") {
+      (name == "--config-name" ? line_.configName : line_.backend) = valueOf(false);
+      return true;
+    }
+    const auto match = knownFlags().find(name);
+    if (match == knownFlags().end() || (negated && !match->second.isSwitch)) {
+      if (const auto meant = misspeltFlag(name)) {
         word.reject(fmt::format("Megatron has no flag {}; did you mean {}?", inQuotes(name), *meant));
       }
-      if (name.ends_with("-parallel-size")) note(word, inQuotes(name) + " is not one of the sizes that are checked");
+      if (name.ends_with("-parallel-size") && !name.starts_with("--sglang"))
+        note(word, inQuotes(name) + " is not one of the sizes that are checked");
       return false;
     }
     const KnownFlag& flag = match->second;
-    if (!flag.isLaunchers) requireSettled(word, name);
-    const Place place = word.place().line > 0 ? word.place() : Place::of(name);
-    const std::string value =
-        equals != std::string::npos ? word.text().substr(equals + 1) : takeValue(flag, name, place, negated);
-    line_.hasKnownFlag = true;
-    for (const auto& [variable, where] : unset_)
-      setPath(line_.config, "env_vars." + variable, {Node::Kind::kNull, "", where});
-    unset_.clear();
+    if (flag.owner == FlagOwner::kMegatron && !marks.empty()) requireSettled(word, name);
+    Node value = valueOf(flag.isSwitch);
     torchrun_ = torchrun_ || name == "--nproc-per-node";
-    sawNodes_ = sawNodes_ || flag.path == "cluster.num_nodes";
     // Launchers also take "gpu", a range of nodes, or a variable that the scheduler sets.
-    if (flag.isLaunchers && !parseInteger(value)) {
-      note(word, fmt::format("{} is {}, not a number; give the ranks with --world", name, inQuotes(value)));
-    } else {
-      setPath(line_.config, flag.path, {Node::Kind::kString, value, place});
+    if (flag.owner == FlagOwner::kLauncher && (!parseInteger(value.text()) || !marks.empty())) {
+      const auto doubt = doubtOf(word.text() + value.text());
+      note(word, fmt::format("{} {}; give the ranks with --world", name,
+                             doubt ? "depends on " + doubt->cause : "is " + inQuotes(value.text()) + ", not a number"));
+      value = {Node::Kind::kNull, "", place};
+    } else if (!isSettled(value, name, Dialect::kMegatronFlags, flag.path, line_.notes)) {
+      value = {Node::Kind::kNull, "", place};
     }
+    setPath(line_.config, flag.path, std::move(value));
     return true;
   }
 
-  std::string takeValue(const KnownFlag& flag, const std::string& name, const Place& place, bool negated) {
+  std::string takeValue(bool isSwitch, const std::string& name, const Place& place, bool negated) {
     std::string following = next_ < words_.size() ? words_[next_].text() : "--";
-    if (flag.isSwitch && (negated || (folded(following) != "true" && folded(following) != "false"))) {
-      return negated ? "false" : "true";
-    }
+    const std::string said = folded(withoutMarks(following));
+    if (isSwitch && (negated || (said != "true" && said != "false"))) return negated ? "false" : "true";
     if (following.starts_with("--")) place.reject(fmt::format("{} has no value; give one", name));
-    if (!flag.isLaunchers) requireSettled(words_[next_], name);
     ++next_;
     return following;
   }
 
-  std::map<std::string, KnownFlag> known_ = knownFlags();
-  std::vector<std::string> paths_ = knownPaths(Dialect::kMegatronFlags);
-  std::vector<std::string> megatronNames_;
   std::vector<Node> words_;
-  /// They become null at the next flag, since an `unset` after the launch line changes nothing for the job.
-  std::map<std::string, Place> unset_;
   std::size_t next_ = 0;
   bool torchrun_ = false;
-  bool sawNodes_ = false;
   LaunchLine line_;
 };
 
 }  // namespace
 
-LaunchLine readLaunchLine(std::span<const Node> words) { return FlagReader(words).read(); }
+LaunchLine readLaunchLine(const Invocation& invocation) { return FlagReader(invocation).read(); }
+
+std::vector<Node> separated(std::span<const Node> words) {
+  constexpr std::string_view kNoBreakSpace = "\u00a0";
+  std::vector<Node> result;
+  for (const Node& word : words) {
+    std::string text = word.text();
+    for (std::size_t at = 0; (at = text.find(kNoBreakSpace, at)) != std::string::npos;) text.replace(at, 2, "  ");
+    std::ranges::replace_if(
+        text, [](char c) { return c == '\n' || c == '\t' || c == '\r'; }, ' ');
+    const bool several = text.find(" --") != std::string::npos || dependsOnBranch(text) ||
+                         (withPlainDashes(text).starts_with("--") && text.find(' ') < text.find('='));
+    for (const std::string& part : several ? splitList(text, ' ') : std::vector{word.text()}) {
+      if (several && (part.empty() || part == "\\")) continue;
+      result.emplace_back(Node::Kind::kString, withPlainDashes(part), word.place());
+    }
+  }
+  return result;
+}
+
+bool hasFlagOf(FlagOwner owner, std::span<const Node> words) {
+  return std::ranges::any_of(words, [&](const Node& word) {
+    if (!word.text().starts_with("--")) return false;
+    const auto match = knownFlags().find(flagIn(word));
+    if (match != knownFlags().end()) return match->second.owner == owner;
+    return owner == FlagOwner::kMegatron && misspeltFlag(flagIn(word));
+  });
+}
+
+void requireSettled(const Node& word, std::string_view name) {
+  if (const auto doubt = doubtOf(word.text())) {
+    word.reject(
+        fmt::format("{} depends on {}; only a run could settle that, so give a copy of the script that states it", name,
+                    doubt->cause));
+  }
+}
+
+bool isSettled(const Node& word, std::string_view name, Dialect dialect, const std::string& path,
+               std::vector<std::string>& notes) {
+  using enum LayoutField;
+  const auto doubt = doubtOf(word.text());
+  if (!doubt) return true;
+  // For the others a default would stand in.
+  const bool isOptional = std::ranges::any_of(
+      std::array{kNodes, kGpusPerNode, kGbs, kMbs, kSamples, kSequenceLength, kHidden, kExperts, kLayers, kHeads},
+      [&](LayoutField field) { return std::ranges::count(pathsOf(field, dialect), path) > 0; });
+  if (!isOptional || doubt->kind == Doubt::Kind::kBranch) requireSettled(word, name);
+  notes.push_back(
+      fmt::format("{}: {} is unknown, since it depends on {}", word.place().describe(), name, doubt->cause));
+  return false;
+}
 
 std::vector<Node> wordsOfFlagFile(const Node& file) {
   std::vector<Node> words;

@@ -14,11 +14,6 @@
 namespace crossdock::tools {
 namespace {
 
-std::string_view pathOf(std::string_view word) {
-  word.remove_prefix(std::min(word.find_first_not_of("+~"), word.size()));
-  return word.substr(0, word.find('='));
-}
-
 std::string_view lastKey(std::string_view path) { return path.substr(path.rfind('.') + 1); }
 
 void collectPaths(const Node& section, const std::string& prefix, std::vector<std::string>& paths) {
@@ -33,7 +28,7 @@ void collectPaths(const Node& section, const std::string& prefix, std::vector<st
 std::optional<std::string> intendedPath(std::string_view path, const Node& config, std::vector<std::string> known) {
   for (const FieldInfo& info : fields()) {
     if (info.name != folded(lastKey(path))) continue;
-    for (const Dialect dialect : {Dialect::kBridge, Dialect::kNemoRl}) {
+    for (const Dialect dialect : {Dialect::kBridge, Dialect::kNemoRl, Dialect::kVerl, Dialect::kVerlSft}) {
       const std::vector<std::string> paths = pathsOf(info.field, dialect);
       if (!paths.empty() && std::count(known.begin(), known.end(), paths.front()) > 0) return paths.front();
     }
@@ -78,6 +73,11 @@ Node overrideValue(std::string_view word, const Place& place) {
 }
 
 }  // namespace
+
+std::string_view pathOf(std::string_view word) {
+  word.remove_prefix(std::min(word.find_first_not_of("+~"), word.size()));
+  return word.substr(0, word.find('='));
+}
 
 bool isOverride(std::string_view word) {
   const std::string_view path = pathOf(word);

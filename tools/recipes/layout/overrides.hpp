@@ -11,6 +11,8 @@ namespace crossdock::tools {
 
 /// Whether the word has the form a.b=value, +a.b=value, ++a.b=value or ~a.b.
 [[nodiscard]] bool isOverride(std::string_view word);
+/// Its a.b.
+[[nodiscard]] std::string_view pathOf(std::string_view word);
 
 /// Without a plus, the key must be in the recipe, be one that is read, or name a variable, so that a misspelt key
 /// cannot pass. Throws kInvalidArgument.

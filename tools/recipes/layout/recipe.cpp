@@ -14,30 +14,29 @@
 #include "common/variables/variables.hpp"
 #include "recipes/layout/inheritance.hpp"
 #include "recipes/layout/interpolation.hpp"
+#include "recipes/layout/launch.hpp"
 #include "recipes/layout/megatron_flags.hpp"
 #include "recipes/layout/overrides.hpp"
-#include "recipes/shell/words.hpp"
 
 namespace crossdock::tools {
 namespace {
 
 namespace fs = std::filesystem;
 
-[[noreturn]] void refusePython(const std::string& path) {
-  rejectInput(fmt::format(
-      "{} is a Python recipe, and reading it would mean running it. Dump it to YAML and give that file: add "
-      "logger.save_config_filepath=recipe.yaml to its launch line, call .to_yaml(\"recipe.yaml\") on the config that "
-      "it returns, or take run_config.yaml from one of its checkpoints",
-      path));
-}
-
 enum class Syntax : std::uint8_t { kYaml, kJson, kShell, kPython };
+
+/// As opposed to a launch line that was pasted into a file.
+bool isProgram(const std::string& path, std::string_view text) {
+  return path.ends_with(".sh") ||
+         (text.starts_with("#!") && text.substr(0, text.find('\n')).find("sh") != std::string_view::npos);
+}
 
 /// By the file's name if that tells, and otherwise by the first line that does.
 Syntax syntaxOf(const std::string& path, std::string_view text) {
   const std::string extension = folded(fs::path(path).extension().string());
   if (extension == "yaml" || extension == "yml") return Syntax::kYaml;
   if (extension == "json") return Syntax::kJson;
+  if (isProgram(path, text) && extension != "py") return Syntax::kShell;
   if (extension == "py" || extension == "ipynb") return Syntax::kPython;
   for (const std::string& whole : splitList(text, '\n')) {
     const std::string_view line = trimmed(whole);
@@ -112,23 +111,6 @@ void refuseOwnOptions(const std::vector<std::string>& words) {
   }
 }
 
-void readWords(Recipe& recipe, const std::vector<Node>& words, std::vector<std::string>& overrides) {
-  LaunchLine line = readLaunchLine(words);
-  if (const auto named = std::find_if(words.begin(), words.end(), [](const Node& w) { return w.text() == "--recipe"; });
-      named != words.end()) {
-    refusePython(fmt::format("{}: what --recipe names", named->place().describe()));
-  }
-  if (!line.hasKnownFlag) {
-    rejectInput(
-        fmt::format("{} has none of Megatron's flags for a layout, such as --expert-model-parallel-size, and is "
-                    "not YAML",
-                    recipe.name));
-  }
-  recipe.config = std::move(line.config);
-  recipe.notes = std::move(line.notes);
-  for (const Node& word : line.overrides) overrides.push_back(word.text());
-}
-
 }  // namespace
 
 const Node* Recipe::valueAt(std::string_view path) const {
@@ -145,7 +127,8 @@ Recipe loadRecipe(const RecipeFlags& flags) {
   if (!hasFile && flags.megatronFlags.empty()) rejectInput("give a recipe file, or Megatron's flags after --");
 
   Recipe recipe{.name = hasFile ? *flags.file : "the command line"};
-  std::vector<Node> words;
+  Script script;
+  bool isPasted = true;
   if (hasFile) {
     const std::string& path = recipe.name;
     if (!fs::exists(path, ignored) && path.ends_with("_config")) refusePython(path);
@@ -153,19 +136,23 @@ Recipe loadRecipe(const RecipeFlags& flags) {
     const Syntax syntax = syntaxOf(path, text);
     if (syntax == Syntax::kPython) refusePython(path);
     if (syntax == Syntax::kShell) {
-      words = wordsOfScript(text, path);
+      script = readScript(text, Place::of(path), true);
+      isPasted = !isProgram(path, text);
     } else {
       recipe.config = withInherited((syntax == Syntax::kJson ? parseJson : parseYaml)(text, Place::of(path)), path);
       recipe.dialect = dialectOf(recipe.config);
-      if (recipe.dialect == Dialect::kMegatronFlags) words = wordsOfFlagFile(recipe.config);
+      recipe.isPartial = recipe.dialect == Dialect::kBridge;
+      if (recipe.dialect == Dialect::kMegatronFlags) script.invocations = {{wordsOfFlagFile(recipe.config)}};
     }
   }
 
   std::vector<std::string> overrides;
   if (recipe.dialect == Dialect::kMegatronFlags) {
-    for (const std::string& word : flags.megatronFlags)
+    std::vector<Node> words;
+    for (const std::string& word : flags.megatronFlags) {
       words.emplace_back(Node::Kind::kString, word, Place::of("the command line"));
-    readWords(recipe, words, overrides);
+    }
+    recipe = recipeOfScript(recipe.name, std::move(script), words, isPasted);
   } else {
     for (const std::string& word : flags.megatronFlags) {
       if (!isOverride(word))
@@ -178,7 +165,7 @@ Recipe loadRecipe(const RecipeFlags& flags) {
   for (const std::string& word : overrides) applyOverride(recipe.config, word, recipe.dialect);
 
   // What Megatron-Bridge saves is already resolved, and any "${" in it is only text.
-  if (recipe.dialect != Dialect::kMegatronFlags && recipe.config.find("_target_") == nullptr) {
+  if (!isLaunchLine(recipe.dialect) && recipe.config.find("_target_") == nullptr) {
     recipe.config = interpolated(recipe.config);
   }
   noteMisspeltKeys(recipe);

@@ -25,6 +25,8 @@ struct Recipe {
   Node config{};            ///< After inheritance, overrides and interpolation.
   Environment variables{};  ///< Those that the recipe itself sets.
   std::vector<std::string> notes{};
+  /// Something that is not read may set what it leaves out, as the Python recipe under a Megatron-Bridge file does.
+  bool isPartial = false;
 
   /// The value at `path`, or null if it is absent, null or Python's None.
   [[nodiscard]] const Node* valueAt(std::string_view path) const;

@@ -72,6 +72,31 @@ void readField(ParallelLayout& layout, const Recipe& recipe, const FieldInfo& in
   }
 }
 
+/// Also as null.
+bool isWritten(const Recipe& recipe, LayoutField field) {
+  return recipe.config.findPath(pathsOf(field, recipe.dialect).front()) != nullptr;
+}
+
+Basis basisOfDefault(const Recipe& recipe, LayoutField field) {
+  return recipe.isPartial && !isWritten(recipe, field) ? Basis::kAssumed : Basis::kDefault;
+}
+
+/// The batch is what one step of the optimizer takes.
+void addVerlSizes(ParallelLayout& layout, const Recipe& recipe) {
+  const bool isSft = recipe.dialect == Dialect::kVerlSft;
+  if (layout[kDynamicBatch] ? layout.number(kDynamicBatch) != 0 : isSft) layout[kMbs].reset();
+  if (isSft) return;
+  for (const auto& [field, number] : {std::pair{kNodes, 1}, {kGpusPerNode, 8}, {kGbs, 256}, {kSamples, 1}}) {
+    if (!recipe.isPartial && !isWritten(recipe, field))
+      layout[field] = FieldValue::count(number, "default", Basis::kDefault);
+  }
+  const std::int64_t prompts = layout.number(kGbs);
+  const std::int64_t samples = layout.number(kSamples);
+  if (prompts * samples == 0) return layout[kGbs].reset();
+  layout[kGbs] = FieldValue::count(prompts * samples, fmt::format("{} x {}, {}", counted(prompts, "prompt"),
+                                                                  counted(samples, "sample"), layout[kGbs]->origin));
+}
+
 void deriveWorld(ParallelLayout& layout) {
   if (!layout[kNodes] || !layout[kGpusPerNode]) return;
   const std::int64_t world = layout.number(kNodes) * layout.number(kGpusPerNode);
@@ -81,23 +106,28 @@ void deriveWorld(ParallelLayout& layout) {
   layout[kWorld] = FieldValue::count(world, origin);
 }
 
-void addBackend(ParallelLayout& layout, Dialect dialect) {
+void addBackend(ParallelLayout& layout, bool isPartial) {
   if (layout.text(kDispatcher) != "flex") return;
   FieldValue& dispatcher = *layout[kDispatcher];
   dispatcher.text += " " + (layout[kBackend] ? layout.text(kBackend) : "deepep");
   if (layout[kBackend]) {
     dispatcher.origin = layout[kBackend]->origin;
-  } else if (layout.number(kEnableDeepEp) == 0 && dialect == Dialect::kBridge) {
+  } else if (layout.number(kEnableDeepEp) == 0 && isPartial) {
     dispatcher.basis = Basis::kAssumed;
   }
 }
 
 void addModel(ParallelLayout& layout, Recipe& recipe, const Flag& flag) {
   std::optional<Model> model;
-  const Node* changes = recipe.valueAt("policy.hf_config_overrides");
+  const auto [namePath, changesPath] =
+      recipe.dialect == Dialect::kVerl
+          ? std::pair{"actor_rollout_ref.model.path", "actor_rollout_ref.model.override_config"}
+      : recipe.dialect == Dialect::kVerlSft ? std::pair{"model.path", "model.override_config"}
+                                            : std::pair{"policy.model_name", "policy.hf_config_overrides"};
+  const Node* changes = recipe.valueAt(changesPath);
   if (flag) {
     model = findModel(*flag);
-  } else if (const Node* name = recipe.valueAt("policy.model_name");
+  } else if (const Node* name = recipe.valueAt(namePath);
              name != nullptr && (changes == nullptr || changes->children().empty())) {
     model = presetNamed(name->text());
   }
@@ -117,12 +147,6 @@ void addModel(ParallelLayout& layout, Recipe& recipe, const Flag& flag) {
     recipe.notes.push_back(fmt::format("the recipe's {} ({}) is used, and not the {} of {}", infoOf(field).label,
                                        layout.number(field), number, model->name));
   }
-}
-
-/// Flags and NeMo-RL's files are complete, but a file for Megatron-Bridge may be a few changes to a Python recipe.
-Basis basisOfDefault(const Recipe& recipe, LayoutField field) {
-  const bool written = recipe.config.findPath(pathsOf(field, recipe.dialect).front()) != nullptr;
-  return recipe.dialect == Dialect::kBridge && !written ? Basis::kAssumed : Basis::kDefault;
 }
 
 void addVirtualStages(ParallelLayout& layout) {
@@ -146,8 +170,10 @@ void addDefaults(ParallelLayout& layout, const Recipe& recipe) {
   for (const LayoutField field : {kTp, kPp, kCp, kEp}) fill(field, FieldValue::count(1, ""));
   addVirtualStages(layout);
   if (!layout[kLayersPerVirtualStage]) fill(kVp, FieldValue::count(1, ""));
-  fill(kSequenceParallel, FieldValue::onOff(false, ""));
-  fill(kDispatcher, {0, "allgather"});
+  // verl turns it off where it would do nothing.
+  if (isVerl(recipe.dialect) && layout.number(kTp) == 1) layout[kSequenceParallel].reset();
+  fill(kSequenceParallel, FieldValue::onOff(isVerl(recipe.dialect) && layout.number(kTp) > 1, ""));
+  fill(kDispatcher, {0, isVerl(recipe.dialect) ? "alltoall" : "allgather"});
   const bool certain = basisOfDefault(recipe, kEtp) == Basis::kDefault && layout.isCertain(kTp);
   layout.fill(kEtp, FieldValue::count(layout.number(kTp), certain ? "follows TP" : "assumed to follow TP",
                                       certain ? Basis::kDerived : Basis::kAssumed));
@@ -155,7 +181,7 @@ void addDefaults(ParallelLayout& layout, const Recipe& recipe) {
 }
 
 void addDomain(ParallelLayout& layout, const Recipe& recipe, const Flag& hardware) {
-  if (recipe.dialect == Dialect::kMegatronFlags) {
+  if (isLaunchLine(recipe.dialect)) {
     // Megatron has no flags for these, and takes them from the shell that launches it.
     for (const LayoutField field : {kRanksPerDomain, kDomainSize, kUseMnnvl}) {
       const std::string path = pathsOf(field, recipe.dialect).front();
@@ -198,6 +224,7 @@ ParallelLayout statedLayout(const Recipe& recipe) {
   ParallelLayout layout;
   for (const FieldInfo& info : fields()) readField(layout, recipe, info);
   if (recipe.dialect == Dialect::kNemoRl) leaveOutOtherModels(layout, recipe);
+  if (isVerl(recipe.dialect)) addVerlSizes(layout, recipe);
   if (recipe.dialect == Dialect::kMegatronFlags) {
     if (layout.number(kGroupedQueries) == 0) layout[kQueryGroups].reset();
     for (const LayoutField field : {kVp, kLayersPerVirtualStage, kPipelineLayout}) {
@@ -205,7 +232,7 @@ ParallelLayout statedLayout(const Recipe& recipe) {
     }
   }
   deriveWorld(layout);
-  addBackend(layout, recipe.dialect);
+  addBackend(layout, recipe.isPartial);
   return layout;
 }
 
@@ -227,6 +254,9 @@ ParallelLayout resolveLayout(Recipe& recipe, const RecipeFlags& flags, const Fla
   addDefaults(layout, recipe);
   addDomain(layout, recipe, hardware);
 
+  if (isVerl(recipe.dialect) && !isWritten(recipe, kEtp) && layout.number(kTp) > 1) {
+    recipe.notes.emplace_back("ETP follows TP, except in verl 0.6.0, where its default is 1");
+  }
   if (layout[kBackend] && layout.text(kBackend) != "deepep" && !layout.text(kDispatcher).starts_with("flex")) {
     recipe.notes.push_back(
         fmt::format("the backend that the recipe names has no effect: it needs the flex dispatcher, "

@@ -1,0 +1,304 @@
+// Launch scripts: what the shell would make of them, and the layout that they give.
+
+#include <fmt/core.h>
+
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+
+#include "common/input/environment.hpp"
+#include "recipes/layout/layout.hpp"
+#include "recipes/shell/doubt.hpp"
+#include "recipes/shell/script.hpp"
+#include "support.hpp"
+
+namespace crossdock::tools {
+namespace {
+
+std::string wordsOf(const std::string& text) {
+  std::string all;
+  for (const Invocation& invocation : readScript(text, Place::of("f"), false).invocations) {
+    for (const Node& word : invocation.words) all += "<" + withoutMarks(word.text()) + ">";
+  }
+  return all;
+}
+
+/// Of a script of our own, in which `launch` only prints its words.
+std::string printedByBash(const std::string& text) {
+  const TempFile script("launch() { printf '<%s>' launch \"$@\"; }\n" + text);
+  FILE* pipe = popen(("env -i bash " + script.path()).c_str(), "r");  // NOLINT(cert-env33-c)
+  std::string printed;
+  for (int c = 0; (c = std::fgetc(pipe)) != EOF;) printed += static_cast<char>(c);
+  EXPECT_EQ(pclose(pipe), 0);
+  return printed;
+}
+
+TEST(Shell, ExpandsWordsAsBashDoes) {
+  for (
+      const char* text : {
+          "launch -a 'b c' \"d $ e\"f\\ g \"\" # h\nlaunch -i \\\n j;launch -k 2>/dev/null",
+          R"(N=2; M=${M:-4}; E=; launch -x $N ${M}0 '$N' $E "$E" ${E:-"a b" c} "${E-no}" ${N:+yes} ${Z:=5} $Z)",
+          "A=(\n --x '1 2' # no\n)\nA+=(--y); A[3]=z; E=(); launch \"${A[@]}\" ${A[@]} \"${A[*]}\" ${#A[@]} "
+          "\"${E[@]}\"",
+          R"(P=a/b.c/d.sh; launch -p ${P##*/} ${P#*/} ${P%.*} ${P%%.*} ${P/b/x} ${P//./_} ${P:2:3} ${#P} ${P^^})",
+          R"(A=6; launch -n $(( (A - 2) * ${A} / $A % 3 + 10 )) $((2**3)) $((-7/2)) $((A>5 ? 1 : 2)) $((A++)) $A)",
+          R"(f() { local A=$1; shift; B=$A; launch -f "$@" $#; }; A=0; f 1 "2 3" 4; launch -g $A $B)",
+          R"sh(g() { echo "-$1"; echo no >/dev/null; return 0; echo no; }; launch $(g a) `g b` "$(seq 2 2 6)" $(dirname a/b/c))sh",
+          R"(A=1; (A=2); A=3 true; B=$(A=4); true | A=5; A=6 & wait; [ -n $UNSET ] && A=7; launch -a $A)",
+          R"(N=A; eval "$N=2; B=\$A"; declare -i C=2*A; C+=3; let D=C+1 D*=2; launch -e $A $B $C $D ${!N})",
+          R"(set -- a b c; shift; for w; do L+=$w; done; IFS=,; S=1,2; launch -s $L $S "$*" "${@:2}")",
+          R"(for i in 1 2 3 4; do [ $i = 2 ] && continue; ((i == 4)) && break; S+=$i; done; launch -l $S $i)",
+          R"(M=a-3B; [[ $M == *-[0-9]B && ! ($M == "*B" || -z $M) ]] && X=1; case $M in b|a*) Y=2;; *) Y=3; esac
+              launch -m $X $Y)",
+          "A=1\n: <<-'X'\n\tA=2 it's\n\tX\nB=$(: <<Y\n)\nY\n)\nlaunch -h $A",
+      }) {
+    EXPECT_EQ(wordsOf(text), printedByBash(text)) << text;
+  }
+}
+
+class RandomScript {
+ public:
+  std::string statements(int depth) {
+    std::string text;
+    for (auto count = 1 + random_() % 3; count > 0; --count) text += statement(depth) + '\n';
+    return text;
+  }
+
+ private:
+  std::string pick(const std::vector<std::string>& some) { return some[random_() % some.size()]; }
+  std::string name() { return pick({"A", "B", "C"}); }
+  std::string value() { return pick({"1", "2", "3", '$' + name(), "${U:-4}", "$((" + name() + " + 1))", "$(echo 5)"}); }
+  /// The reader cannot tell the last two.
+  std::string condition() {
+    return pick(
+        {"[ $" + name() + " = 2 ]", "[[ $" + name() + " -lt 3 ]]", "((" + name() + " % 2))", "[ -d / ]", "! [ -d / ]"});
+  }
+
+  std::string statement(int depth) {
+    const std::string v = name();
+    const std::string x = value();
+    if (depth == 0 || random_() % 3 == 0) {
+      return pick({v + '=' + x, "((" + v + " *= 2))", "let " + v + "+=1", "export " + v + '=' + x,
+                   "eval " + v + '=' + x, "read " + v + " <<<7", "printf -v " + v + " 8", v + '=' + x + " true",
+                   ": <<E\n" + v + "=9\nE"});
+    }
+    const std::string test = condition();
+    const std::string body = statements(depth - 1);
+    const std::string other = statements(depth - 1);
+    const std::string f = fmt::format("f{}", depth);
+    return pick({fmt::format("if {}; then\n{}else\n{}fi", test, body, other),
+                 fmt::format("{} && {{\n{}:; }} || {{\n{}}}", test, body, other),
+                 fmt::format("for i in 1 2; do\n{}{} && {}\n{}done", body, test, pick({"break", "continue"}), other),
+                 fmt::format("for i in $(printf '1 2 3'); do\n{}done", body),
+                 fmt::format("case ${} in 1|3)\n{};;\n*)\n{}esac", v, body, other), fmt::format("(\n{})", body),
+                 fmt::format("unused() {{\n{}}}", body),
+                 fmt::format("{0}() {{\nlocal {1}=$1\n{2}{3} && return\n{4}}}\n{0} {5}", f, v, body, test, other, x)});
+  }
+
+  std::mt19937 random_{18};
+};
+
+TEST(Shell, WhatItKnowsOfRandomScriptsIsWhatBashFinds) {
+  constexpr std::size_t kScripts = 200;
+  RandomScript random;
+  std::vector<std::string> scripts;
+  std::string all;
+  while (scripts.size() < kScripts) {
+    scripts.push_back("A=1 B=2 C=3\n" + random.statements(2) + R"(launch -- "$A" "$B" "$C")");
+    all += "(\n" + scripts.back() + "\n); echo\n";
+  }
+  const std::vector<std::string> lines = splitList(printedByBash(all), '\n');
+  ASSERT_GE(lines.size(), kScripts);
+  std::size_t known = 0;
+  for (std::size_t at = 0; at < kScripts; ++at) {
+    const std::vector<Node> words = readScript(scripts[at], Place::of("f"), false).invocations.back().words;
+    const std::vector<std::string> found = splitList(lines[at], '>');
+    ASSERT_EQ(words.size() + 1, found.size()) << scripts[at];
+    for (std::size_t word = 2; word < words.size(); ++word) {
+      if (!isKnown(words[word].text())) continue;
+      EXPECT_EQ('<' + words[word].text(), found[word]) << scripts[at];
+      ++known;
+    }
+  }
+  EXPECT_GT(known, kScripts * 3 / 2);
+  EXPECT_LT(known, kScripts * 3);
+}
+
+TEST(Shell, BrokenAndEndlessScriptsNameTheirLine) {
+  std::string doubling = "A=aaaaaaaa\n";
+  for (int line = 0; line < 40; ++line) doubling += "A=$A$A\n";
+  for (const auto& bad : Cases{{"a\n'b", "f, line 2: a quote is never closed"},
+                               {"A=(1", "never closed"},
+                               {"x ${A", "never closed"},
+                               {"x\nif true; then y", "line 2: this `if` is never closed"},
+                               {"for a in b; do c; fi", "does not expect \"fi\""},
+                               {"declare -n A=B", "`declare -n` is not read"},
+                               {"f() { local A; declare -g A=1; }; f", "past the local A"},
+                               {doubling, "expand to more than"},
+                               {"f() { f; }; f", "nest too deeply"},
+                               {"A='eval $A'; eval $A", "nest too deeply"},
+                               {std::string(100, '(') + " a", "never closed"},
+                               {"while :; do while :; do while :; do :; done; done; done", "takes too long"}}) {
+    EXPECT_TRUE(contains(errorOf([&] { wordsOf(bad.first); }), bad.second));
+  }
+}
+
+Ended withMiddle(const std::string& middle) {
+  return layoutOf("SIZE=${1:-big}\nEP=2\nARGS=(--tp 1)\n" + middle + "\nx.py --ep $EP \"${ARGS[@]}\"\n");
+}
+
+TEST(Script, OnlyWhatCanChangeTheLayoutHasToBeSettled) {
+  for (const auto& [middle, ep] : Cases{
+           {"if [ -f x ]; then\n ARGS+=(--wandb-project demo)\nelse\n LOG=1\nfi", "2"},
+           {"for n in $(cat hosts); do ssh $n date; done; while ! ping x; do sleep 1; done", "2"},
+           {"if [ $SIZE = small ]; then EP=1; elif [[ \"$SIZE\" == big ]]; then EP=4; else EP=8; fi", "4"},
+           {"if test $EP -gt 2\nthen\n if [ -f x ]; then EP=1; fi\nelse\n ARGS+=(--ep 8)\nfi", "8"},
+           {"if [ -f x ]; then EP=4; fi; EP=8", "8"},
+           {"if [ -f x ]; then EP=4; else EP=4; fi", "4"},
+           {"if [ -f x ]; then EP=4; else exit 1; fi", "4"},
+           {"cd somewhere && EP=4 || exit 1", "4"},
+           {"never() { EP=4; x.py --ep 16; }", "2"},
+           {"cat >notes <<END\nEP=4 isn't set\nEND", "2"},
+           {"[ -z \"$WANTED\" ] && WANTED=4; EP=$WANTED", "4"},
+           {"if [ $# -lt 1 ] || [ -z \"$DATA\" ]; then exit 1; fi", "2"},
+           {"while getopts e: o; do EP=$OPTARG; done; while [ $# -gt 0 ]; do EP=$1; shift; done", "2"},
+           {"python convert.py --ep 1; python -m sglang.launch_server --tp 8; srun --nodes 1 date", "2"},
+           {"DATA=<where the data is>/text", "2"},
+       }) {
+    const Ended ended = withMiddle(middle);
+    ASSERT_EQ(ended.exit, 0) << middle << ended.err;
+    EXPECT_EQ(ended.at("/ep"), ep) << middle;
+  }
+  for (const char* middle :
+       {"if [ -f x ]; then EP=4; fi", "if [ -f x ]; then ARGS+=(--cp 2); fi", "if [ -f x ]; then ARGS=(--lr 1); fi",
+        "for EP in $SIZES; do date; done", "[ -f x ] && { date; EP=4; }", "grep -q a b || EP=4",
+        "if [ $SIZE = big ] && [ $OTHER = 1 ]; then EP=4; fi", "case $OTHER in a) EP=4;; esac",
+        "while read a; do ARGS+=(model.context_parallel_size=2); done", "if [ -f x ]; then unset EP; fi",
+        "f() { [ -f x ] && return; EP=4; }; f", "A=2 B=2; while ping x; do EP=$A; A=$B; B=4; done"}) {
+    SCOPED_TRACE(middle);
+    expectBadInput(withMiddle(middle), "depends on the branch or loop on line 4");
+  }
+  for (const char* middle : {"read EP", "mapfile -t ARGS <flags", "printf -v EP %d 4", "((EP <<= 1))", "EP=$(nproc)",
+                             "eval EP=$(nproc)", "ARGS+=($(<flags))", "set -- -e 4; getopts e: EP"}) {
+    SCOPED_TRACE(middle);
+    expectBadInput(withMiddle(middle), "depends on the command on line 4");
+  }
+  expectBadInput(withMiddle("EP=$2"), "line 5: --ep depends on $2, which the script does not set");
+  expectBadInput(withMiddle("case $SIZE in small) ;; *) exit 1; esac"), "line 4: the script fails here");
+  expectBadInput(withMiddle("x.py --tp 1 --ep 4"), "line 5: this launch differs in expert_model_parallel_size");
+  EXPECT_TRUE(contains(withMiddle("eval \"$(conda hook)\"").at("/notes/0"), "line 4: what `eval` runs is not known"));
+}
+
+TEST(Script, WhatHasNoDefaultMayStayUnknown) {
+  const Ended ended = layoutOf("torchrun --nnodes $N --nproc-per-node 8 x.py --ep 2 --global-batch-size $1");
+  EXPECT_EQ(valuesOf(ended, {"exit_code", "world", "gbs", "ep"}), "0 null null 2");
+  EXPECT_TRUE(contains(ended.at("/notes/0"), "--world"));
+  EXPECT_TRUE(contains(ended.at("/notes/1"), "--global-batch-size is unknown"));
+}
+
+TEST(Script, FollowsTheFilesThatItSourcesOrStarts) {
+  const TempFolder folder;
+  folder.write("models/m.sh", "M=(--num-experts ${E:-16})");
+  folder.write("jobs/inner.sh", "x.py --ep ${EP:-1} --tp ${TP:-1} \"$@\"");
+  const auto layoutOfJob = [&](const std::string& text) {
+    return run("layout --json " + folder.write("jobs/run.sh", text));
+  };
+  for (const std::string source :
+       {R"sh(H="$(cd -- "$(dirname "${BASH_SOURCE[0]}")/.." &>/dev/null && pwd)"; . "$H/models/m.sh")sh",
+        "source $(dirname $(dirname $(realpath $0)))/models/m.sh", "source models/m.sh",
+        "source /other/checkout/models/m.sh", "source $ROOT/models/m.sh"}) {
+    const Ended ended =
+        layoutOfJob(source + "\nx.py --actor-num-nodes 2 --actor-num-gpus-per-node 4 --colocate ${M[@]}");
+    EXPECT_EQ(valuesOf(ended, {"world", "experts", "assumed"}), "8 16 []") << source;
+  }
+  const Ended unread = layoutOfJob("source /no/such/m.sh\nx.py --ep 2 --colocate ${M[@]}");
+  EXPECT_TRUE(contains(unread.at("/notes/0"), "line 1: \"m.sh\" is not known here"));
+  EXPECT_TRUE(contains(unread.at("/assumed"), "dispatcher"));
+  EXPECT_EQ(layoutOfJob("source " + TempFile("EP=4").path() + "\nx.py --ep ${EP:-2}").at("/ep"), "2");
+
+  EXPECT_EQ(valuesOf(layoutOfJob("TP=2; EP=4 srun --nodes 2 --gpus-per-node 4 bash inner.sh --cp 2"),
+                     {"world", "tp", "ep", "cp"}),
+            "8 1 4 2");
+  EXPECT_EQ(layoutOfJob("C='cd x; y.py --ep 4'\nsbatch <<END\nsrun -c 8 bash -xc \"$C\"\nEND").at("/ep"), "4");
+  expectBadInput(layoutOfJob(". ./run.sh"), "more than 32 files are sourced");
+}
+
+TEST(Script, ALineWithoutItsBackslashCountsOnlyInAPaste) {
+  const std::string text = "x.py --ep 2\n  --cp 2\n";
+  EXPECT_EQ(layoutOf(text).at("/cp"), "2");
+  const Ended script = layoutOf("#!/bin/bash\n" + text);
+  EXPECT_EQ(script.at("/cp"), "1");
+  EXPECT_TRUE(contains(script.at("/notes/0"), "line 3: no backslash"));
+}
+
+TEST(Script, VariablesCountAsTheLaunchGetsThem) {
+  const Variables shell{{"NCCL_ALGO", "Tree"}, {"NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN", "3"}};
+  const std::string unset = "unset -v EP NCCL_ALGO NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN\n";
+  const std::string set = "EP=2 NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN=5\n";
+  const std::string launch = "x.py --ep ${EP:-8}\n";
+  const std::vector<std::string> keys{"exit_code", "ep", "ranks_per_domain"};
+  EXPECT_EQ(valuesOf(layoutOf("export " + set + unset + launch, "--deterministic", shell), keys), "0 8 null");
+  EXPECT_EQ(valuesOf(layoutOf(unset + "export " + set + launch), keys), "1 2 5");
+  EXPECT_EQ(valuesOf(layoutOf("set -a\n" + set + launch + unset), keys), "1 2 5");
+  EXPECT_EQ(valuesOf(layoutOf(set + launch), keys), "0 2 null");
+}
+
+const std::string kVerl = R"(#!/bin/bash
+ENGINE=actor_rollout_ref.actor.megatron
+ACTOR=($ENGINE.tensor_model_parallel_size=${TP:-2} $ENGINE.expert_model_parallel_size=4
+       actor_rollout_ref.actor.ppo_mini_batch_size=12 actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2)
+if [ -f debug ]; then ACTOR+=(trainer.logger='["console"]'); fi
+python -m verl.trainer.main_ppo --config-name=ppo_megatron_trainer "${ACTOR[@]}" trainer.nnodes=2 \
+  actor_rollout_ref.rollout.n=4 actor_rollout_ref.model.path=$HOME/Qwen3-30B-A3B \
+  actor_rollout_ref.rollout.tensor_model_parallel_size=7 actor_rollout_ref.ref.megatron.context_parallel_size=7 "$@"
+)";
+
+TEST(Verl, ItsOverridesAndDefaultsGiveTheActorsLayout) {
+  const std::string config = "+actor_rollout_ref.actor.megatron.override_transformer_config.";
+  Ended ended = layoutOf(kVerl);
+  EXPECT_EQ(valuesOf(ended, kSizes), "16 2 1 1 4 2 48 2 alltoall");
+  EXPECT_EQ(valuesOf(ended, {"exit_code", "framework", "sequence_parallel", "experts"}), "0 verl true 128");
+  ended = layoutOf(kVerl, config + "moe_token_dispatcher_type=flex +actor_rollout_ref.actor.use_dynamic_bsz=True");
+  EXPECT_EQ(valuesOf(ended, {"dispatcher", "mbs"}), "flex deepep null");
+  EXPECT_TRUE(
+      contains(layoutOf(kVerl, "--deterministic " + config + "tp_comm_overlap=True").at("/determinism/overrides"),
+               "override_transformer_config.tp_comm_overlap=false"));
+  EXPECT_EQ(valuesOf(layoutOf("torchrun --nnodes 2 --nproc-per-node 4 -m verl.trainer.sft_trainer engine=megatron "
+                              "engine.expert_model_parallel_size=8 data.train_batch_size=64"),
+                     kSizes),
+            "8 1 1 1 8 1 64 null alltoall");
+}
+
+TEST(Verl, SuggestionsCountTheBatchInPrompts) {
+  const std::string fault = "actor_rollout_ref.actor.ppo_mini_batch_size=5 ";
+  const Ended broken = layoutOf(kVerl, fault);
+  ASSERT_EQ(broken.at("/problems/0/rule"), "batch");
+  ASSERT_TRUE(contains(broken.at("/suggestions"), "ppo_mini_batch_size="));
+  for (int at = 0; at < occurrences(broken.out, "\"words\""); ++at) {
+    const std::string word = broken.at(fmt::format("/suggestions/{}/words/0", at));
+    if (word != "--world") {
+      EXPECT_EQ(layoutOf(kVerl, fault + word).exit, 0) << word;
+    }
+  }
+}
+
+TEST(Verl, WhatIsNotReadIsNotGuessed) {
+  const Ended own = layoutOf(kVerl, "-- --config-name mine");
+  EXPECT_EQ(valuesOf(own, {"world", "ep"}), "null 4");
+  EXPECT_TRUE(contains(own.at("/assumed"), "\"pp\""));
+  EXPECT_EQ(layoutOf("x --config-name ppo_megatron_trainer actor_rollout_ref.a=1 trainer.nnodes=$N").at("/world"),
+            "null");
+  for (const char* other : {"python -m verl.trainer.main_ppo actor_rollout_ref.actor.fsdp_config.fsdp_size=8",
+                            "train.py --train-backend fsdp --global-batch-size 8"}) {
+    expectBadInput(layoutOf(other), "line 1: this does not train with Megatron");
+  }
+}
+
+TEST(Script, DamagedOnesAreReadOrRefused) {
+  expectSurvivesDamage(
+      kVerl, [](const std::string& text) { std::ignore = reportLayout({.recipe = {.file = TempFile(text).path()}}); },
+      200);
+}
+
+}  // namespace
+}  // namespace crossdock::tools
