@@ -1,21 +1,12 @@
 #include <memory>
 
 #include "recipe_options.hpp"
-#include "recipes/card/commands.hpp"
+#include "recipes/card/card.hpp"
 
 namespace crossdock::tools::cli {
 namespace {
 
 constexpr const char* kRecipeHelp = "Any recipe that `crossdock layout` reads; or give Megatron's flags after --";
-
-template <typename Flags>
-auto publishing(std::shared_ptr<Flags> flags, Report (*command)(const Flags&)) {
-  return [flags = std::move(flags), command](bool /*json*/, const Publish& publish) {
-    const Report report = command(*flags);
-    publish(report);
-    return report.exit;
-  };
-}
 
 Command recordCommand() {
   const auto flags = std::make_shared<CardRecordFlags>();

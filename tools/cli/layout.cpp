@@ -29,11 +29,7 @@ Command layoutCommand() {
                          {"Checks", "--deterministic", "",
                           "Apply the determinism rules, and print overrides that comply", &flags->deterministic}},
                         flags->recipe),
-      [flags](bool /*json*/, const Publish& publish) {
-        const Report report = reportLayout(*flags);
-        publish(report);
-        return report.exit;
-      },
+      publishing(flags, reportLayout),
       &flags->recipe.megatronFlags};
 }
 

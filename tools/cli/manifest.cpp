@@ -2,7 +2,7 @@
 
 #include "command.hpp"
 #include "common/text.hpp"
-#include "recipes/manifest/commands.hpp"
+#include "recipes/manifest/deployment.hpp"
 
 namespace crossdock::tools::cli {
 namespace {

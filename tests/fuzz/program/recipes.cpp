@@ -8,14 +8,12 @@
 #include "fuzz/target.hpp"
 #include "inspect/environment/formats.hpp"
 #include "inspect/environment/references.hpp"
-#include "recipes/card/commands.hpp"
-#include "recipes/card/privacy.hpp"
-#include "recipes/card/prose.hpp"
-#include "recipes/layout/interpolation.hpp"
+#include "recipes/card/card.hpp"
 #include "recipes/layout/layout.hpp"
 #include "recipes/layout/megatron_flags.hpp"
 #include "recipes/layout/overrides.hpp"
-#include "recipes/layout/pipeline.hpp"
+#include "recipes/layout/recipe.hpp"
+#include "recipes/layout/resolve.hpp"
 #include "recipes/shell/script.hpp"
 
 namespace crossdock::fuzz {

@@ -5,8 +5,7 @@
 #include <map>
 
 #include "common/document/document.hpp"
-#include "recipes/card/commands.hpp"
-#include "recipes/card/prose.hpp"
+#include "recipes/card/card.hpp"
 #include "support.hpp"
 
 namespace crossdock::tools {

@@ -1,9 +1,9 @@
 #include <filesystem>
 
 #include "common/document/document.hpp"
-#include "recipes/layout/interpolation.hpp"
 #include "recipes/layout/layout.hpp"
-#include "recipes/layout/pipeline.hpp"
+#include "recipes/layout/recipe.hpp"
+#include "recipes/layout/resolve.hpp"
 #include "support.hpp"
 
 namespace crossdock::tools {

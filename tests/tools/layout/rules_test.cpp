@@ -5,7 +5,6 @@
 #include <map>
 #include <set>
 
-#include "recipes/layout/nearest.hpp"
 #include "recipes/layout/rules.hpp"
 #include "recipes/layout/traffic.hpp"
 #include "support.hpp"

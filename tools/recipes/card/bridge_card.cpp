@@ -1,11 +1,10 @@
-#include "recipes/card/bridge_card.hpp"
+#include "recipes/card/card.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "common/text.hpp"
-#include "recipes/card/prose.hpp"
 #include "recipes/layout/megatron_flags.hpp"
 #include "recipes/layout/overrides.hpp"
 #include "recipes/layout/resolve.hpp"
@@ -79,7 +78,7 @@ std::vector<Run> runsOf(const Node& items) {
 Run chooseRun(const Node& items, const CardChoice& choice) {
   std::vector<Run> runs = runsOf(items);
   const auto narrow = [&](const auto& keeps) {
-    if (std::none_of(runs.begin(), runs.end(), keeps)) return false;
+    if (std::ranges::none_of(runs, keeps)) return false;
     std::erase_if(runs, [&](const Run& run) { return !keeps(run); });
     return true;
   };

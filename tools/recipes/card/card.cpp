@@ -7,15 +7,13 @@
 
 #include "common/document/document.hpp"
 #include "common/text.hpp"
-#include "recipes/card/bridge_card.hpp"
 #include "recipes/layout/resolve.hpp"
 
 namespace crossdock::tools {
 namespace {
 
 void readFields(ParallelLayout& layout, const Node& root) {
-  for (const FieldInfo& info : fields()) {
-    if (info.role == FieldRole::kInput) continue;
+  for (const FieldInfo& info : shownFields()) {
     const Node* node = root.require(info.role == FieldRole::kShape ? "shape" : "layout").find(info.name);
     if (node == nullptr) continue;
     if (!node->isNull()) {
@@ -79,8 +77,7 @@ Card readCrossdockCard(const Node& root, const CardChoice& choice) {
   // A misspelt field would otherwise go unchecked without a word.
   for (const Node& entry : root.require("layout").entries()) {
     const auto named = [&](const FieldInfo& info) { return info.name == entry.key(); };
-    if (entry.key() == "dp" || entry.key() == "expert_dp" || std::any_of(fields().begin(), fields().end(), named))
-      continue;
+    if (entry.key() == "dp" || entry.key() == "expert_dp" || std::ranges::any_of(fields(), named)) continue;
     card.notes.push_back(fmt::format("{}: this release does not know {}, and has not compared it",
                                      entry.place().describe(), inQuotes(entry.key())));
   }

@@ -10,7 +10,9 @@
 
 #include "common/input/environment.hpp"
 #include "common/input/settings.hpp"
+#include "common/report.hpp"
 #include "recipes/layout/fields.hpp"
+#include "recipes/layout/recipe.hpp"
 
 namespace crossdock::tools {
 
@@ -44,5 +46,38 @@ struct CardChoice {
 
 /// Reads a card of either kind. Throws kInvalidArgument.
 [[nodiscard]] Card readCard(const std::string& path, const CardChoice& choice);
+
+/// One run of a Megatron-Bridge card. Its layout is taken from its command, then from its features, and then from
+/// the prose of its expected result. Throws kInvalidArgument.
+[[nodiscard]] Card readBridgeCard(const Node& root, const CardChoice& choice);
+
+/// Fills the fields that `layout` lacks from words such as "TP1/PP4/EP64", "PP=1", "GBS/MBS 2048/1", "SP off",
+/// "sequence length 4096", "1,024 H100 GPUs" and "HybridEP". A size in a chain joined by slashes outranks one that
+/// stands alone. A field whose mentions still disagree stays unknown, with a note. DP is never read, since cards mean
+/// now the dense and now the expert DP by it.
+void addFromProse(ParallelLayout& layout, const Node& prose, std::vector<std::string>& notes);
+
+/// Whether text could be a path, a URL, an address, or the name of this or any other host.
+[[nodiscard]] bool mayIdentifySite(std::string_view text);
+
+/// The variables of the transports, CUDA, PyTorch and the determinism rules, less those whose name or value may be a
+/// secret or identify a site.
+[[nodiscard]] Environment recordableVariables(const Environment& environment);
+
+struct CardRecordFlags {
+  RecipeFlags recipe{};
+  Flag report{}, output{}, hardware{};
+};
+
+struct CardCheckFlags {
+  Flag card{};
+  CardChoice choice{};
+  RecipeFlags recipe{};
+};
+
+/// `crossdock card record`. Without an output file, the report's text is the card. Throws kInvalidArgument.
+[[nodiscard]] Report recordCard(const CardRecordFlags& flags);
+/// `crossdock card check`, which changes no file. Throws kInvalidArgument.
+[[nodiscard]] Report checkCard(const CardCheckFlags& flags);
 
 }  // namespace crossdock::tools

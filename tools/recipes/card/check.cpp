@@ -5,8 +5,7 @@
 #include <set>
 
 #include "common/text.hpp"
-#include "recipes/card/commands.hpp"
-#include "recipes/card/privacy.hpp"
+#include "recipes/card/card.hpp"
 #include "recipes/layout/compliance.hpp"
 #include "recipes/layout/draft.hpp"
 #include "recipes/layout/resolve.hpp"
@@ -41,8 +40,7 @@ Match matchOf(const FieldInfo& info, const ParallelLayout& card, const ParallelL
 
 std::vector<Comparison> compareFields(const ParallelLayout& card, const ParallelLayout& recipe) {
   std::vector<Comparison> all;
-  for (const FieldInfo& info : fields()) {
-    if (info.role == FieldRole::kInput) continue;
+  for (const FieldInfo& info : shownFields()) {
     const bool certain = recipe.isCertain(info.field);
     all.push_back({std::string(info.name), std::string(info.label), matchOf(info, card, recipe), card.text(info.field),
                    certain ? recipe.text(info.field) : "", certain ? recipe[info.field]->origin : ""});
@@ -98,10 +96,9 @@ void addComparisons(Draft& draft, const std::vector<Comparison>& all) {
   }
   draft.text += formatTable(rows);
   draft.json.set("fields", list);
-  draft.json.set("drift", those(all, Match::kDrift, &Comparison::name));
-  draft.json.set("missing", those(all, Match::kMissing, &Comparison::name));
-  draft.json.set("unchecked", those(all, Match::kUnchecked, &Comparison::name));
-  draft.json.set("unknown", those(all, Match::kUnknown, &Comparison::name));
+  for (const Match match : {Match::kDrift, Match::kMissing, Match::kUnchecked, Match::kUnknown}) {
+    draft.json.set(folded(kWords.at(static_cast<std::size_t>(match))), those(all, match, &Comparison::name));
+  }
   if (const auto unknown = those(all, Match::kUnknown, &Comparison::label); !unknown.empty()) {
     draft.addParagraph("Not stated by the card, and so unknown", {joined(unknown, ", ")});
   }
@@ -122,7 +119,7 @@ std::pair<ExitCode, std::string> judge(const Card& card, const std::vector<Compa
     return one.match == Match::kMissing ||
            (one.match == Match::kSame && one.name != "gpus_per_node" && one.name != "world");
   };
-  if (card.status == "verified" && std::none_of(all.begin(), all.end(), counts)) {
+  if (card.status == "verified" && std::ranges::none_of(all, counts)) {
     return {ExitCode::kInconclusive, "the card states nothing that could be compared, beyond numbers of GPUs"};
   }
   if (!check.broken.empty())
@@ -160,9 +157,9 @@ Report checkCard(const CardCheckFlags& flags) {
                           card.subject, card.status, card.date.empty() ? "" : " ", card.date, recipe.name)};
   if (!card.run.empty()) draft.text.insert(draft.text.size() - 1, fmt::format("Run     {}\n", card.run));
   draft.json = Node::map({{"card", path},
-                          {"run", card.run.empty() ? Node() : Node(card.run)},
+                          {"run", Node::unlessEmpty(card.run)},
                           {"status", card.status},
-                          {"date", card.date.empty() ? Node() : Node(card.date)},
+                          {"date", Node::unlessEmpty(card.date)},
                           {"recipe", recipe.name}});
   addComparisons(draft, all);
   draft.addRules(check);

@@ -1,4 +1,4 @@
-#include "recipes/card/privacy.hpp"
+#include "recipes/card/card.hpp"
 
 #include <unistd.h>
 
@@ -39,9 +39,8 @@ bool mentions(std::string_view text, std::string_view word) {
 bool isOfInterest(std::string_view name) {
   const auto rules = variableRules();
   return isTransportVariable(name) ||
-         std::any_of(kTuningPrefixes.begin(), kTuningPrefixes.end(),
-                     [&](auto prefix) { return name.starts_with(prefix); }) ||
-         std::any_of(rules.begin(), rules.end(), [&](const VariableRule& rule) { return rule.name == name; });
+         std::ranges::any_of(kTuningPrefixes, [&](auto prefix) { return name.starts_with(prefix); }) ||
+         std::ranges::any_of(rules, [&](const VariableRule& rule) { return rule.name == name; });
 }
 
 /// "node7:29500", but not ":4096:8", "mlx5_0:1" or "max_split_size_mb:1024".
@@ -55,7 +54,7 @@ bool looksLikeHostAndPort(std::string_view text) {
 }  // namespace
 
 bool mayIdentifySite(std::string_view text) {
-  const bool dotted = std::count(text.begin(), text.end(), '.') > 1;
+  const bool dotted = std::ranges::count(text, '.') > 1;
   return text.find_first_of("/@") != std::string_view::npos || text.find("::") != std::string_view::npos || dotted ||
          looksLikeHostAndPort(text) || mentions(text, shortHostName());
 }
@@ -65,7 +64,7 @@ Environment recordableVariables(const Environment& environment) {
   for (const auto& [name, value] : environment) {
     const auto namesPlace = [&name = name](std::string_view word) { return mentions(name, word); };
     if (isOfInterest(name) && !isSecret(name, value.text) && !mayIdentifySite(value.text) &&
-        std::none_of(kPlaceWords.begin(), kPlaceWords.end(), namesPlace)) {
+        std::ranges::none_of(kPlaceWords, namesPlace)) {
       kept.emplace(name, value);
     }
   }

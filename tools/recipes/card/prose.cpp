@@ -1,4 +1,4 @@
-#include "recipes/card/prose.hpp"
+#include "recipes/card/card.hpp"
 
 #include <fmt/core.h>
 
@@ -107,8 +107,7 @@ class ProseReader {
     for (const auto& [field, mentions] : mentions_) {
       if (layout[field] || field == kIgnored) continue;
       const std::vector<FieldValue>& best = mentions.chained.empty() ? mentions.alone : mentions.chained;
-      const auto other =
-          std::find_if(best.begin(), best.end(), [&](const FieldValue& v) { return v.text != best[0].text; });
+      const auto other = std::ranges::find_if(best, [&](const FieldValue& v) { return v.text != best[0].text; });
       if (other == best.end()) {
         layout[field] = best.front();
       } else {

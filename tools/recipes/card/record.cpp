@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/chrono.h>
 
 #include <algorithm>
 #include <array>
@@ -11,8 +11,7 @@
 #include "common/text.hpp"
 #include "common/variables/variables.hpp"
 #include "crossdock/error.hpp"
-#include "recipes/card/commands.hpp"
-#include "recipes/card/privacy.hpp"
+#include "recipes/card/card.hpp"
 #include "recipes/layout/compliance.hpp"
 #include "recipes/layout/draft.hpp"
 #include "recipes/layout/resolve.hpp"
@@ -73,9 +72,8 @@ class RunReport {
       for (const Node& entry : section->children()) {
         const auto named = [&](std::string_view key) { return key == entry.key(); };
         constexpr std::array kHead{"format_version", "exit_code", "ranks", "nodes"};
-        if (entry.kind() == Node::Kind::kNumber && isVariableName(entry.key()) &&
-            std::none_of(kHead.begin(), kHead.end(), named) &&
-            std::none_of(kRunShape.begin(), kRunShape.end(), named)) {
+        if (entry.kind() == Node::Kind::kNumber && isVariableName(entry.key()) && std::ranges::none_of(kHead, named) &&
+            std::ranges::none_of(kRunShape, named)) {
           figures.set(entry.key(), entry);
         }
         if (figures.children().size() > kMostFigures) root_.reject("the report has too many figures for a card");
@@ -130,13 +128,6 @@ std::vector<std::string> objections(const RunReport& report, const Recipe& recip
   return found;
 }
 
-std::string today() {
-  const std::time_t now = std::time(nullptr);
-  std::tm utc{};
-  gmtime_r(&now, &utc);
-  return fmt::format("{}-{:02}-{:02}", utc.tm_year + 1900, utc.tm_mon + 1, utc.tm_mday);
-}
-
 Node variablesOf(const Environment& environment) {
   Node variables = Node::map();
   for (const auto& [name, value] : recordableVariables(environment)) variables.add(value.text, name);
@@ -168,8 +159,7 @@ Node cardOf(const CardRecordFlags& flags, const Recipe& recipe, const ParallelLa
   const Sizes sizes(layout);
   Node parallel = Node::map();
   Node shape = Node::map();
-  for (const FieldInfo& info : fields()) {
-    if (info.role == FieldRole::kInput) continue;
+  for (const FieldInfo& info : shownFields()) {
     (info.role == FieldRole::kShape ? shape : parallel)
         .set(info.name, layout.isCertain(info.field) ? layout.node(info.field) : Node());
   }
@@ -182,7 +172,7 @@ Node cardOf(const CardRecordFlags& flags, const Recipe& recipe, const ParallelLa
   return Node::map(
       {{"format", kCardFormat},
        {"format_version", kCardVersion},
-       {"date", today()},
+       {"date", fmt::format("{:%F}", fmt::gmtime(std::time(nullptr)))},
        {"hardware", flags.hardware},
        {"recipe", Node::map({{"name", named ? Node(file) : Node()}, {"framework", nameOf(recipe.dialect)}})},
        {"layout", parallel},

@@ -27,8 +27,7 @@ std::vector<Violation> optionViolations(const Recipe& recipe) {
 /// Also as null.
 bool isWritten(const Recipe& recipe, std::string_view option) {
   const std::vector<std::string> paths = switchPaths(option, recipe.dialect);
-  return std::any_of(paths.begin(), paths.end(),
-                     [&](const std::string& path) { return recipe.config.findPath(path) != nullptr; });
+  return std::ranges::any_of(paths, [&](const std::string& path) { return recipe.config.findPath(path) != nullptr; });
 }
 
 bool isLeftOpen(const Recipe& recipe, const RecipeRule& rule) {

@@ -90,10 +90,10 @@ constexpr std::array<FieldInfo, kFieldCount> kFields{{
     {kPlacedLayers, "placed_layers", "layers in the pipeline layout", kCount, kInput, "", "", ""},
 }};
 
-static_assert(std::all_of(kFields.begin(), kFields.end(),
-                          [](const FieldInfo& info) {
-                            return &kFields[static_cast<std::size_t>(info.field)] == &info;
-                          }),
+static_assert(std::ranges::all_of(kFields,
+                                  [](const FieldInfo& info) {
+                                    return &kFields[static_cast<std::size_t>(info.field)] == &info;
+                                  }),
               "the table follows the order of LayoutField");
 
 std::string verlEngine(Dialect dialect) {
@@ -134,6 +134,7 @@ std::string_view nameOf(Dialect dialect) {
 }
 
 std::span<const FieldInfo> fields() { return kFields; }
+std::span<const FieldInfo> shownFields() { return fields().first(static_cast<std::size_t>(kDomainSize)); }
 const FieldInfo& infoOf(LayoutField field) { return kFields.at(static_cast<std::size_t>(field)); }
 
 std::vector<std::string> pathsOf(LayoutField field, Dialect dialect) {

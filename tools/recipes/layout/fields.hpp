@@ -103,6 +103,8 @@ inline constexpr std::string_view kNemoMegatron = "policy.megatron_cfg.";
 inline constexpr std::string_view kHybridEp = "flex hybridep";
 
 [[nodiscard]] std::span<const FieldInfo> fields();
+/// Those that reports and cards have: all but the inputs.
+[[nodiscard]] std::span<const FieldInfo> shownFields();
 [[nodiscard]] const FieldInfo& infoOf(LayoutField field);
 [[nodiscard]] std::vector<std::string> pathsOf(LayoutField field, Dialect dialect);
 /// Where a recipe may set one of the determinism rules' options.

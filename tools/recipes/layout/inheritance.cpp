@@ -1,4 +1,4 @@
-#include "recipes/layout/inheritance.hpp"
+#include "recipes/layout/recipe.hpp"
 
 #include <fmt/core.h>
 

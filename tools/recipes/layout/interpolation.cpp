@@ -1,4 +1,4 @@
-#include "recipes/layout/interpolation.hpp"
+#include "recipes/layout/recipe.hpp"
 
 #include <fmt/core.h>
 
@@ -57,7 +57,7 @@ class Interpolator {
   const Node* resolve(const Node& node) {
     if (const auto known = resolved_.find(&node); known != resolved_.end()) return known->second;
     if (node.text().find("${") == kNowhere) return &node;
-    if (const auto start = std::find(open_.begin(), open_.end(), &node); start != open_.end()) {
+    if (const auto start = std::ranges::find(open_, &node); start != open_.end()) {
       std::string cycle;
       for (auto step = start; step != open_.end(); ++step) cycle += (*step)->key() + " -> ";
       node.reject(fmt::format("references make a cycle: {}{}; write one of the values out", cycle, node.key()));
@@ -116,7 +116,7 @@ class Interpolator {
       node = parents_.at(node);
     }
     std::string keys = path.substr(dots);
-    std::replace(keys.begin(), keys.end(), '[', '.');
+    std::ranges::replace(keys, '[', '.');
     std::erase(keys, ']');
     if (keys.empty()) owner.reject(missing());
     for (const std::string& key : splitList(keys, '.')) {

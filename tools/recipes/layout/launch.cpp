@@ -1,4 +1,4 @@
-#include "recipes/layout/launch.hpp"
+#include "recipes/layout/megatron_flags.hpp"
 
 #include <fmt/core.h>
 
@@ -6,7 +6,6 @@
 
 #include "common/document/document.hpp"
 #include "common/text.hpp"
-#include "recipes/layout/megatron_flags.hpp"
 #include "recipes/layout/overrides.hpp"
 #include "recipes/shell/doubt.hpp"
 

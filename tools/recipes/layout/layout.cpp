@@ -10,9 +10,9 @@
 #include "common/text.hpp"
 #include "recipes/layout/compliance.hpp"
 #include "recipes/layout/draft.hpp"
-#include "recipes/layout/nearest.hpp"
 #include "recipes/layout/overrides.hpp"
 #include "recipes/layout/resolve.hpp"
+#include "recipes/layout/rules.hpp"
 #include "recipes/layout/traffic.hpp"
 
 namespace crossdock::tools {
@@ -26,14 +26,7 @@ std::string shellWord(const std::string& word) {
   const auto plain = [](unsigned char c) {
     return std::isalnum(c) != 0 || std::string_view("+-_.:=").find(static_cast<char>(c)) != std::string_view::npos;
   };
-  return std::all_of(word.begin(), word.end(), plain) ? word : shellQuoted(word);
-}
-
-std::string shellLine(const std::vector<std::string>& words) {
-  std::vector<std::string> safe;
-  safe.reserve(words.size());
-  for (const std::string& word : words) safe.push_back(shellWord(word));
-  return joined(safe, " ");
+  return std::ranges::all_of(word, plain) ? word : shellQuoted(word);
 }
 
 /// With its file relative to the recipe's folder, to keep the table narrow.
@@ -58,8 +51,7 @@ void addFields(Draft& draft, const Recipe& recipe, const ParallelLayout& layout,
     draft.json.set(name, orNull(number));
     if (number > 0) rows.push_back({label, std::to_string(number), formula});
   };
-  for (const FieldInfo& info : fields()) {
-    if (info.role == FieldRole::kInput) continue;
+  for (const FieldInfo& info : shownFields()) {
     if (!draft.json.set(info.name, layout.node(info.field)).isNull()) {
       rows.push_back(
           {std::string(info.label), layout.text(info.field), shortOrigin(layout[info.field]->origin, recipe)});
@@ -119,7 +111,8 @@ void addSuggestions(Draft& draft, const Recipe& recipe, const Sizes& sizes) {
     const std::string grids =
         changed.dp() > 0 ? fmt::format(" (DP {}, expert DP {})", changed.dp(), changed.expertDp()) : "";
     lines.push_back(joined(summary, ", ") + grids);
-    lines.push_back("    " + shellLine(words));
+    std::ranges::transform(words, words.begin(), shellWord);
+    lines.push_back("    " + joined(words, " "));
   }
   draft.addParagraph("Nearest valid layouts", lines);
 }

@@ -265,7 +265,7 @@ std::vector<Node> wordsOfFlagFile(const Node& file) {
 
 std::string flagOf(std::string_view option) {
   std::string flag = "--" + std::string(option);
-  std::replace(flag.begin(), flag.end(), '_', '-');
+  std::ranges::replace(flag, '_', '-');
   return flag;
 }
 

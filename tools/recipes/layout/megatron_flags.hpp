@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "recipes/layout/fields.hpp"
+#include "recipes/layout/recipe.hpp"
 #include "recipes/shell/script.hpp"
 
 namespace crossdock::tools {
@@ -44,5 +45,11 @@ void requireSettled(const Node& word, std::string_view name);
 /// Megatron's own test cases, and the MoE ModelZoo, keep flags in a section of this name in a YAML file.
 inline constexpr std::string_view kFlagSection = "MODEL_ARGS";
 [[nodiscard]] std::vector<Node> wordsOfFlagFile(const Node& file);
+
+/// The recipe of the command that starts training, with `more` words after its own. Throws kInvalidArgument if there is
+/// none, or if there are several that differ. Lines that lack their backslash are joined if the text `isPasted`.
+[[nodiscard]] Recipe recipeOfScript(const std::string& name, Script script, std::span<const Node> more, bool isPasted);
+
+[[noreturn]] void refusePython(const std::string& path);
 
 }  // namespace crossdock::tools

@@ -1,4 +1,4 @@
-#include "recipes/layout/nearest.hpp"
+#include "recipes/layout/rules.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -70,8 +70,7 @@ class Search {
   void mend(const Sizes& sizes, int changesLeft) {
     if (++trials_ > kMostTrials) return;
     const auto rules = layoutRules();
-    const auto broken =
-        std::find_if(rules.begin(), rules.end(), [&](const LayoutRule& r) { return r.isBrokenBy(sizes); });
+    const auto broken = std::ranges::find_if(rules, [&](const LayoutRule& r) { return r.isBrokenBy(sizes); });
     if (broken == rules.end()) found_.insert(changes_);
     if (broken == rules.end() || changesLeft == 0) return;
     for (const LayoutField field : broken->remedies) {
@@ -95,8 +94,7 @@ class Search {
 }  // namespace
 
 std::vector<LayoutChanges> nearestLayouts(const Sizes& sizes) {
-  const LayoutCheck check = checkLayout(sizes);
-  if (check.broken.empty()) return {};
+  if (checkLayout(sizes).broken.empty()) return {};
 
   std::vector<std::tuple<bool, double, LayoutChanges>> ranked;
   for (const LayoutChanges& changes : Search().run(sizes)) {
@@ -106,7 +104,7 @@ std::vector<LayoutChanges> nearestLayouts(const Sizes& sizes) {
     }
     ranked.emplace_back(changes.contains(kWorld) || changes.contains(kGbs), distance, changes);
   }
-  std::sort(ranked.begin(), ranked.end());
+  std::ranges::sort(ranked);
 
   // Two of a kind show which way a size can go; more would crowd out the other remedies.
   std::map<std::vector<LayoutField>, int> shown;

@@ -1,4 +1,4 @@
-#include "recipes/layout/nemo_cluster.hpp"
+#include "recipes/layout/resolve.hpp"
 
 #include <fmt/core.h>
 
@@ -36,7 +36,7 @@ void leaveOutShare(ParallelLayout& layout, const Recipe& recipe, const std::stri
 /// Any dataset may name the environment.
 bool usesRewardModel(const Node& data) {
   return (data.key() == "env_name" && data.text() == "reward_model") ||
-         std::any_of(data.children().begin(), data.children().end(), usesRewardModel);
+         std::ranges::any_of(data.children(), usesRewardModel);
 }
 
 void leaveOutTeachers(ParallelLayout& layout, const Recipe& recipe) {

@@ -30,20 +30,20 @@ std::optional<std::string> intendedPath(std::string_view path, const Node& confi
     if (info.name != folded(lastKey(path))) continue;
     for (const Dialect dialect : {Dialect::kBridge, Dialect::kNemoRl, Dialect::kVerl, Dialect::kVerlSft}) {
       const std::vector<std::string> paths = pathsOf(info.field, dialect);
-      if (!paths.empty() && std::count(known.begin(), known.end(), paths.front()) > 0) return paths.front();
+      if (!paths.empty() && std::ranges::count(known, paths.front()) > 0) return paths.front();
     }
   }
   collectPaths(config, "", known);
   if (auto near = misspeltName(path, known)) return near;
-  const auto moved = std::find_if(known.begin(), known.end(),
-                                  [&](const std::string& other) { return lastKey(other) == lastKey(path); });
+  const auto moved =
+      std::ranges::find_if(known, [&](const std::string& other) { return lastKey(other) == lastKey(path); });
   return moved == known.end() ? std::nullopt : std::optional(*moved);
 }
 
 void requireKnown(const Node& config, std::string_view word, Dialect dialect, const Place& place) {
   const std::string_view path = pathOf(word);
   const std::vector<std::string> known = knownPaths(dialect);
-  if (config.findPath(path) != nullptr || std::count(known.begin(), known.end(), path) > 0) return;
+  if (config.findPath(path) != nullptr || std::ranges::count(known, path) > 0) return;
   const bool isVariable = path.starts_with(variablesPath(dialect) + '.') && !word.starts_with('~');
   const bool adds = isVariable || word.starts_with('+');
   if (const auto meant = adds ? misspeltName(path, known) : intendedPath(path, config, known)) {
@@ -84,8 +84,7 @@ bool isOverride(std::string_view word) {
   const auto allowed = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '-'; };
   return (word.starts_with('~') || word.find('=') != std::string_view::npos) && !path.empty() &&
          path.find_first_of(".-") != 0 && !path.ends_with('.') && path.find("..") == std::string_view::npos &&
-         std::count(path.begin(), path.end(), '.') < kMaxDocumentDepth &&
-         std::all_of(path.begin(), path.end(), allowed);
+         std::ranges::count(path, '.') < kMaxDocumentDepth && std::ranges::all_of(path, allowed);
 }
 
 void applyOverride(Node& config, std::string_view word, Dialect dialect) {

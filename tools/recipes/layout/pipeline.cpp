@@ -1,4 +1,4 @@
-#include "recipes/layout/pipeline.hpp"
+#include "recipes/layout/resolve.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -49,13 +49,13 @@ std::vector<int> layersByStage(const Node& layout) {
   std::vector<int> layers;
   if (layout.isScalar()) {
     for (const std::string& stage : splitList(expanded(layout), '|')) {
-      layers.push_back(static_cast<int>(std::count(stage.begin(), stage.end(), 't')));
+      layers.push_back(static_cast<int>(std::ranges::count(stage, 't')));
     }
     return layers;
   }
   for (const Node& stage : layout.items()) {
     const auto isDecoder = [](const Node& layer) { return layer.scalar() == "decoder"; };
-    layers.push_back(static_cast<int>(std::count_if(stage.items().begin(), stage.items().end(), isDecoder)));
+    layers.push_back(static_cast<int>(std::ranges::count_if(stage.items(), isDecoder)));
   }
   if (layers.empty()) layout.rejectWanting("at least one stage");
   return layers;

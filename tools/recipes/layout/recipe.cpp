@@ -12,9 +12,6 @@
 #include "common/input/text_file.hpp"
 #include "common/text.hpp"
 #include "common/variables/variables.hpp"
-#include "recipes/layout/inheritance.hpp"
-#include "recipes/layout/interpolation.hpp"
-#include "recipes/layout/launch.hpp"
 #include "recipes/layout/megatron_flags.hpp"
 #include "recipes/layout/overrides.hpp"
 
@@ -106,7 +103,7 @@ void refuseOwnOptions(const std::vector<std::string>& words) {
                             "--item",          "--variant", "--output", "-o"};
   for (const std::string& word : words) {
     const std::string name = word.substr(0, word.find('='));
-    if (std::find(kOwn.begin(), kOwn.end(), name) == kOwn.end()) continue;
+    if (std::ranges::find(kOwn, name) == kOwn.end()) continue;
     rejectInput(fmt::format("{} is an option of Crossdock's, not of Megatron's; put it before --", name));
   }
 }

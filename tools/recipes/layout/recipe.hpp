@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <cstddef>
 #include "common/document/node.hpp"
 #include "common/input/environment.hpp"
 #include "common/input/settings.hpp"
@@ -34,5 +35,20 @@ struct Recipe {
 
 /// Never runs code. Throws kInvalidArgument.
 [[nodiscard]] Recipe loadRecipe(const RecipeFlags& flags);
+
+inline constexpr int kMaxRecipeFiles = 32;
+inline constexpr std::size_t kMaxSectionKeys = 2048;
+
+/// Merges `config`, read from `path`, over the files that its `defaults` names, as NeMo-RL does: maps merge key by
+/// key unless they say `_override_: true`, and anything else is replaced. Throws kInvalidArgument, also for a cycle.
+[[nodiscard]] Node withInherited(Node config, const std::string& path);
+
+inline constexpr int kMaxInterpolationDepth = 64;
+inline constexpr int kMaxInterpolations = 20'000;
+
+/// Resolves OmegaConf's `${a.b}` and `${.sibling}`, and the resolvers mul, add, div, max and oc.env. A value that needs
+/// any other resolver, which would mean running code, or a secret, stays as it is written.
+/// Throws kInvalidArgument for a cycle, a reference to nothing and bad syntax.
+[[nodiscard]] Node interpolated(const Node& config);
 
 }  // namespace crossdock::tools

@@ -1,6 +1,7 @@
 #include "recipes/layout/resolve.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -9,8 +10,6 @@
 #include "common/input/spelling.hpp"
 #include "common/model/model.hpp"
 #include "common/text.hpp"
-#include "recipes/layout/nemo_cluster.hpp"
-#include "recipes/layout/pipeline.hpp"
 
 namespace crossdock::tools {
 namespace {
@@ -27,15 +26,12 @@ constexpr std::array<std::string_view, 10> kBoardHardware{"A100", "A800", "H20",
 constexpr std::array<std::string_view, 3> kRackHardware{"GB200", "GB300", "VR200"};
 
 bool isAmong(std::string_view word, std::span<const std::string_view> names) {
-  return std::any_of(names.begin(), names.end(), [&](std::string_view name) { return folded(name) == folded(word); });
+  return std::ranges::any_of(names, [&](std::string_view name) { return folded(name) == folded(word); });
 }
 
 void readStages(ParallelLayout& layout, const Node& node) {
   const std::vector<int> stages = layersByStage(node);
-  std::vector<std::string> counts;
-  counts.reserve(stages.size());
-  for (const int layers : stages) counts.push_back(std::to_string(layers));
-  layout[kPipelineLayout] = {std::ssize(stages), joined(counts, ","), node.place().describe()};
+  layout[kPipelineLayout] = {std::ssize(stages), fmt::format("{}", fmt::join(stages, ",")), node.place().describe()};
   layout[kPlacedLayers] = FieldValue::count(std::accumulate(stages.begin(), stages.end(), 0), node.place().describe());
 }
 

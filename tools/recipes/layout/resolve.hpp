@@ -3,6 +3,9 @@
 #include <optional>
 #include <string>
 
+#include <cstddef>
+#include <vector>
+#include "common/document/node.hpp"
 #include "recipes/layout/fields.hpp"
 #include "recipes/layout/recipe.hpp"
 
@@ -19,5 +22,15 @@ namespace crossdock::tools {
 
 /// Whether the word names a kind of GPU, such as H100.
 [[nodiscard]] bool isHardwareName(std::string_view word);
+
+inline constexpr std::size_t kMaxPipelineLayoutLength = 1 << 16;
+
+/// The number of decoder layers in each stage of one of Megatron's pipeline layouts: text such as "Et*3|(tt|)*2,mL",
+/// or a list of lists of "embedding", "decoder", "mtp" and "loss". Throws kInvalidArgument.
+[[nodiscard]] std::vector<int> layersByStage(const Node& layout);
+
+/// Reduces the nodes, or the GPUs of the only one, to those that NeMo-RL trains on. A reward model, teachers and
+/// generation may have their own. Throws kInvalidArgument if they leave none.
+void leaveOutOtherModels(ParallelLayout& layout, const Recipe& recipe);
 
 }  // namespace crossdock::tools

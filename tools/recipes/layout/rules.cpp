@@ -317,8 +317,7 @@ std::int64_t Sizes::expertDp() const { return quotient((*this)[kWorld], expertGr
 std::int64_t Sizes::accumulationSteps() const { return quotient((*this)[kGbs], (*this)[kMbs] * dp()); }
 
 bool LayoutRule::isBrokenBy(const Sizes& sizes) const {
-  return applies(sizes) &&
-         std::none_of(needs.begin(), needs.end(), [&](LayoutField field) { return sizes[field] == 0; }) &&
+  return applies(sizes) && std::ranges::none_of(needs, [&](LayoutField field) { return sizes[field] == 0; }) &&
          !holds(sizes);
 }
 

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include <map>
 #include "recipes/layout/fields.hpp"
 
 namespace crossdock::tools {
@@ -70,5 +71,12 @@ struct LayoutCheck {
 };
 
 [[nodiscard]] LayoutCheck checkLayout(const Sizes& sizes);
+
+using LayoutChanges = std::map<LayoutField, std::int64_t>;
+
+/// Up to six ways to make `sizes` keep every rule, all with the fewest changes that were found to do so. Those that
+/// keep the world size and the global batch come first, and then those that change their sizes least. The model's
+/// shape is never changed. Empty if the layout is valid, or nothing near it is.
+[[nodiscard]] std::vector<LayoutChanges> nearestLayouts(const Sizes& sizes);
 
 }  // namespace crossdock::tools

@@ -8,8 +8,8 @@
 
 #include "common/input/environment.hpp"
 #include "common/text.hpp"
-#include "recipes/manifest/commands.hpp"
-#include "recipes/manifest/tcpxo.hpp"
+#include "recipes/manifest/deployment.hpp"
+#include "recipes/manifest/pods.hpp"
 
 namespace crossdock::tools::manifest {
 namespace {
@@ -49,8 +49,8 @@ std::string bashWord(const std::string& text) {
   const auto among = [](unsigned char c, std::string_view others) {
     return std::isalnum(c) != 0 || others.find(static_cast<char>(c)) != std::string_view::npos;
   };
-  if (!text.empty() && std::all_of(text.begin(), text.end(), [&](char c) { return among(c, "_-./:=+@"); })) return text;
-  if (std::all_of(text.begin(), text.end(), [&](char c) { return among(c, "_-./:=+@ ,#^%;&|<>()[]{}*?!\""); }))
+  if (!text.empty() && std::ranges::all_of(text, [&](char c) { return among(c, "_-./:=+@"); })) return text;
+  if (std::ranges::all_of(text, [&](char c) { return among(c, "_-./:=+@ ,#^%;&|<>()[]{}*?!\""); }))
     return shellQuoted(text);
   std::string word = "$'";
   for (const unsigned char c : text) {
@@ -108,8 +108,7 @@ std::string gateLines(const Cluster& cluster) {
   const auto choosesNccl = [](const Assignment& each) {
     return each.name == "CROSSDOCK_PROVIDER" && folded(each.text) == "nccl";
   };
-  if (hasGpus && std::any_of(cluster.profile.values.begin(), cluster.profile.values.end(), choosesNccl))
-    provider = "nccl";
+  if (hasGpus && std::ranges::any_of(cluster.profile.values, choosesNccl)) provider = "nccl";
   for (Words* gate : {&probe, &train}) {
     gate->insert(gate->end(), {"--device", hasGpus ? "cuda" : "cpu"});
     if (cluster.nodes > 1) gate->insert(gate->end(), {"--require-provider", provider});
@@ -128,11 +127,11 @@ bool givesSecret(const std::string& word) {
   if (name != word && isVariableName(name)) return isSecret(name, word);
   if (isSecret("", word)) return true;
   if (name == word && !word.starts_with("--")) return false;
-  std::replace(name.begin(), name.end(), '-', '_');
-  std::replace(name.begin(), name.end(), '.', '_');
+  std::ranges::replace(name, '-', '_');
+  std::ranges::replace(name, '.', '_');
   constexpr std::array kEndings{"__token",  "_hf_token", "_hub_token", "_auth_token", "_access_token",
                                 "_api_key", "_password", "_secret",    "_secret_key"};
-  return std::any_of(kEndings.begin(), kEndings.end(), [&](const char* ending) { return name.ends_with(ending); });
+  return std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
 std::string secretLines(const Container& container) {
@@ -149,7 +148,7 @@ std::string secretLines(const Container& container) {
 
 std::string batchScript(const Flags& flags, Notes& notes) {
   if (flags.noGates && flags.command.empty()) rejectInput("--no-gates leaves nothing to run; give a command after --");
-  if (std::any_of(flags.command.begin(), flags.command.end(), givesSecret))
+  if (std::ranges::any_of(flags.command, givesSecret))
     rejectInput("the command holds a secret, which the script would store; pass it in a variable, with --secret");
   const Container container = containerOf(flags);
   Cluster cluster = clusterOf(flags, container, notes);

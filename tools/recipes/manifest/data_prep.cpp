@@ -6,7 +6,7 @@
 
 #include "common/document/document.hpp"
 #include "common/text.hpp"
-#include "recipes/manifest/commands.hpp"
+#include "recipes/manifest/deployment.hpp"
 #include "recipes/manifest/pods.hpp"
 
 namespace crossdock::tools::manifest {
@@ -16,8 +16,7 @@ std::string checkedModel(const Given& given) {
   constexpr std::string_view kWanted = "a model on Hugging Face, as OWNER/NAME";
   std::string model = checkedWord(given, "_-./", 200, kWanted);
   const Words parts = splitList(model, '/');
-  if (parts.size() != 2 || parts[1].empty() || model.find_first_of("-./") == 0)
-    rejectInput(fmt::format("{} is {}; give {}", given.origin, inQuotes(model), kWanted));
+  if (parts.size() != 2 || parts[1].empty() || model.find_first_of("-./") == 0) rejectWord(given, kWanted);
   return model;
 }
 

@@ -10,9 +10,10 @@
 #include "common/determinism/rules.hpp"
 #include "common/document/document.hpp"
 #include "common/input/environment.hpp"
+#include "common/report.hpp"
 #include "common/text.hpp"
 #include "common/variables/variables.hpp"
-#include "recipes/layout/inheritance.hpp"
+#include "recipes/layout/recipe.hpp"
 
 namespace crossdock::tools::manifest {
 namespace {
@@ -35,8 +36,7 @@ std::string normalPath(const std::string& path) {
 std::string checkedPath(const Given& given) {
   constexpr std::string_view kWanted = "an absolute path on the nodes, of letters, digits and _ - . /";
   std::string path = normalPath(checkedWord(given, "_-./", kLongestPath, kWanted));
-  if (!path.starts_with('/'))
-    rejectInput(fmt::format("{} is {}; give {}", given.origin, inQuotes(given.text), kWanted));
+  if (!path.starts_with('/')) rejectWord(given, kWanted);
   return path;
 }
 
@@ -46,11 +46,11 @@ std::string newVariable(const Container& container, std::string_view flag, const
                             "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"};
   std::string name = word.substr(0, word.find('='));
   // Tokens such as hf_aB3 are valid names, and would be stored as such.
-  if (name == word && std::any_of(name.begin(), name.end(), [](char c) { return c >= 'a' && c <= 'z'; }))
+  if (name == word && std::ranges::any_of(name, [](char c) { return c >= 'a' && c <= 'z'; }))
     rejectInput(fmt::format("{} takes a variable's name in capitals, never a secret's value", flag));
   if (!isVariableName(name))
     rejectInput(fmt::format("{} must start with a variable's name: letters, digits and underscores", flag));
-  if (std::find(kOwn.begin(), kOwn.end(), name) != kOwn.end())
+  if (std::ranges::find(kOwn, name) != kOwn.end())
     rejectInput(fmt::format("{} cannot set {}, which follows from --nodes and --gpus-per-node", flag, name));
   if (container.variables.contains(name) || container.secrets.contains(name))
     rejectInput(fmt::format("{} gives {} a second time; give it once", flag, name));
@@ -76,8 +76,8 @@ void addSecret(Container& container, const std::string& word) {
     // With the slash required, a token that was pasted here by mistake is neither taken for a name nor echoed.
     const Words parts = splitList(word.substr(name.size() + 1), '/');
     const auto isName = [](const std::string& part) {
-      return !part.empty() && std::all_of(part.begin(), part.end(),
-                                          [](char c) { return isAlphanumeric(c) || c == '-' || c == '_' || c == '.'; });
+      return !part.empty() &&
+             std::ranges::all_of(part, [](char c) { return isAlphanumeric(c) || c == '-' || c == '_' || c == '.'; });
     };
     if (parts.size() != 2 || !isName(parts[0]) || !isName(parts[1]))
       rejectInput(
@@ -104,7 +104,7 @@ Profile profileFor(const Instance& instance, const std::string& name) {
   const auto runsHere = [&](const Profile& profile) {
     const Words& types = profile.instanceTypes;
     return (profile.fabric == instance.fabric || profile.fabric == Fabric::kTcp) &&
-           (types.empty() || std::find(types.begin(), types.end(), instance.name) != types.end());
+           (types.empty() || std::ranges::find(types, instance.name) != types.end());
   };
   Words fitting;
   for (const Profile& profile : builtInProfiles()) {
@@ -131,19 +131,22 @@ void judgeVariables(const Container& container, const Cluster& cluster, Notes& n
 
 }  // namespace
 
+void rejectWord(const Given& given, std::string_view wanted) {
+  rejectInput(fmt::format("{} is {}; give {}", given.origin, inQuotes(printable("", given.text)), wanted));
+}
+
 std::string checkedWord(const Given& given, std::string_view others, std::size_t longest, std::string_view wanted) {
   const auto allowed = [&](char c) { return isAlphanumeric(c) || others.find(c) != std::string_view::npos; };
   const std::string& text = given.text;
-  if (!text.empty() && text.size() <= longest && std::all_of(text.begin(), text.end(), allowed)) return text;
-  rejectInput(fmt::format("{} is {}; give {}", given.origin, inQuotes(printable("", text)), wanted));
+  if (!text.empty() && text.size() <= longest && std::ranges::all_of(text, allowed)) return text;
+  rejectWord(given, wanted);
 }
 
 std::string checkedName(const Given& given, std::size_t longest) {
   const std::string wanted = fmt::format("up to {} small letters, digits and inner dashes", longest);
   std::string name = checkedWord(given, "-", longest, wanted);
   const auto capital = [](unsigned char c) { return std::isupper(c) != 0; };
-  if (name.starts_with('-') || name.ends_with('-') || std::any_of(name.begin(), name.end(), capital))
-    rejectInput(fmt::format("{} is {}; give {}", given.origin, inQuotes(name), wanted));
+  if (name.starts_with('-') || name.ends_with('-') || std::ranges::any_of(name, capital)) rejectWord(given, wanted);
   return name;
 }
 
@@ -178,7 +181,7 @@ bool Cluster::usesRdma() const {
 
 bool Cluster::needsGdrdrv() const {
   const Words& paths = profile.requiredPaths;
-  return std::find(paths.begin(), paths.end(), "/dev/gdrdrv") != paths.end();
+  return std::ranges::find(paths, "/dev/gdrdrv") != paths.end();
 }
 
 std::map<std::string, std::string> Cluster::counts() const {
@@ -228,6 +231,17 @@ Cluster clusterOf(const Flags& flags, const Container& container, Notes& notes) 
   for (const std::string& script : flags.scripts) cluster.scripts.push_back(checkedPath({script, "--source"}));
   judgeVariables(container, cluster, notes);
   return cluster;
+}
+
+ExitCode printManifest(std::string_view kind, Writer writer, const Flags& flags, const Publish& publish) {
+  Notes notes;
+  const std::string text = writer(flags, notes);
+  for (const std::string& note : notes) say(note);
+  Node report = reportHead("manifest " + std::string(kind), ExitCode::kPass);
+  report.set("manifest", text);
+  report.set("notes", notes);
+  publish({ExitCode::kPass, text, writeJson(report)});
+  return ExitCode::kPass;
 }
 
 }  // namespace crossdock::tools::manifest

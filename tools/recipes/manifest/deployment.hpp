@@ -9,11 +9,55 @@
 #include <string_view>
 #include <vector>
 
+#include <span>
 #include "common/document/node.hpp"
-#include "recipes/manifest/flags.hpp"
-#include "recipes/manifest/instances.hpp"
+#include "common/input/settings.hpp"
+#include "common/report.hpp"
+#include "inspect/environment/profile.hpp"
 
 namespace crossdock::tools::manifest {
+
+/// Those of all three commands. Each declares the ones that mean something to it.
+struct Flags {
+  Flag name{}, image{}, recipe{}, mount{};
+  std::vector<std::string> variables{}, secrets{};
+
+  Flag nodes{}, instanceType{}, profile{}, gpusPerNode{};
+  std::vector<std::string> scripts{};
+  bool deterministic = false;
+
+  Flag space{}, claim{}, pullSecret{};
+  Flag rayVersion{}, cpus{}, memory{}, hugePages{}, nicResource{}, gdrdrvResource{}, tcpxoImage{};
+
+  bool noGates = false;
+  std::vector<std::string> command{};
+
+  Flag model{}, revision{};
+};
+
+/// Something that a Kubernetes device plugin hands out.
+struct DeviceResource {
+  std::string name{};  ///< Empty if none is needed.
+  int count = 0;
+};
+
+struct Instance {
+  std::string name;
+  std::string summary;
+  Fabric fabric;
+  std::string profile;                    ///< The default.
+  std::vector<std::string> nodeLabels{};  ///< Values of node.kubernetes.io/instance-type. Empty for any node.
+  DeviceResource nics{};
+  int hugePagesMib = 0;
+  int gpus = 8;
+  int cpus = 90;
+  int memoryGib = 1024;
+};
+
+[[nodiscard]] std::span<const Instance> instances();
+
+/// By its name or by its cloud's. Throws kInvalidArgument.
+[[nodiscard]] const Instance& findInstance(std::string_view name);
 
 using Words = std::vector<std::string>;
 /// What the user should know, though it stops nothing.
@@ -61,10 +105,23 @@ struct Cluster {
 [[nodiscard]] Container containerOf(const Flags& flags);
 [[nodiscard]] Cluster clusterOf(const Flags& flags, const Container& container, Notes& notes);
 
+[[noreturn]] void rejectWord(const Given& given, std::string_view wanted);
 /// Returns the text if it has 1 to `longest` characters, each a letter, a digit or one of `others`.
 std::string checkedWord(const Given& given, std::string_view others, std::size_t longest, std::string_view wanted);
 /// A name that Kubernetes takes for any object.
 std::string checkedName(const Given& given, std::size_t longest = 63);
 std::string checkedImage(const Given& given);
+
+/// That of the image in deploy/nemo-rl.
+inline constexpr std::string_view kDefaultRayVersion = "2.58.0";
+
+/// Each returns the manifest's text, or throws kInvalidArgument.
+using Writer = std::string (*)(const Flags&, Notes&);
+[[nodiscard]] std::string rayCluster(const Flags& flags, Notes& notes);
+[[nodiscard]] std::string batchScript(const Flags& flags, Notes& notes);
+[[nodiscard]] std::string dataPrepJob(const Flags& flags, Notes& notes);
+
+/// `crossdock manifest KIND`.
+ExitCode printManifest(std::string_view kind, Writer writer, const Flags& flags, const Publish& publish);
 
 }  // namespace crossdock::tools::manifest

@@ -1,4 +1,4 @@
-#include "recipes/manifest/instances.hpp"
+#include "recipes/manifest/deployment.hpp"
 
 #include <fmt/core.h>
 
@@ -56,8 +56,7 @@ const Instance& findInstance(std::string_view name) {
   const auto spelt = [&](const std::string& known) { return folded(known) == folded(name); };
   std::vector<std::string> names;
   for (const Instance& instance : instances()) {
-    if (spelt(instance.name) || std::any_of(instance.nodeLabels.begin(), instance.nodeLabels.end(), spelt))
-      return instance;
+    if (spelt(instance.name) || std::ranges::any_of(instance.nodeLabels, spelt)) return instance;
     names.push_back(instance.name);
   }
   rejectInput(fmt::format("--instance-type is {}; give one of {}", inQuotes(name), joined(names, ", ")));

@@ -7,8 +7,8 @@
 #include "common/document/document.hpp"
 #include "common/text.hpp"
 #include "inspect/environment/references.hpp"
-#include "recipes/manifest/commands.hpp"
-#include "recipes/manifest/tcpxo.hpp"
+#include "recipes/manifest/deployment.hpp"
+#include "recipes/manifest/pods.hpp"
 
 namespace crossdock::tools::manifest {
 namespace {
@@ -27,8 +27,7 @@ DeviceResource resourceOf(const Given& given) {
   const std::size_t equals = given.text.find('=');
   const std::string name =
       checkedWord({given.text.substr(0, equals), given.origin}, "_-./", 253, "DOMAIN/NAME[=COUNT]");
-  if (splitList(name, '/').size() != 2)
-    rejectInput(fmt::format("{} is {}; give DOMAIN/NAME[=COUNT]", given.origin, inQuotes(given.text)));
+  if (splitList(name, '/').size() != 2) rejectWord(given, "DOMAIN/NAME[=COUNT]");
   if (equals == std::string::npos) return {name, 1};
   return {name, static_cast<int>(Given{given.text.substr(equals + 1), given.origin + "'s count"}.integer(1, 1024))};
 }
@@ -93,7 +92,7 @@ class RayCluster {
     for (const Assignment& assignment : profile.values) {
       const auto same = [&](const Discovered& wanted) { return wanted.name == assignment.name; };
       const bool dependsOnNode = !assignment.needs.empty() || !referencesIn(assignment.text).empty() ||
-                                 std::any_of(profile.discoveries.begin(), profile.discoveries.end(), same);
+                                 std::ranges::any_of(profile.discoveries, same);
       if (!dependsOnNode && (cluster_.scripts.empty() || assignment.name.starts_with("CROSSDOCK_")))
         values[assignment.name] = assignment.text;
     }

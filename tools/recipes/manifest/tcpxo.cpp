@@ -1,4 +1,4 @@
-#include "recipes/manifest/tcpxo.hpp"
+#include "recipes/manifest/pods.hpp"
 
 #include <fmt/core.h>
 
@@ -35,7 +35,7 @@ void sourceTcpxoScript(Cluster& cluster, const std::string& folder) {
   constexpr const char* kScript = "/nccl-env-profile.sh";
   const auto isTheScript = [](const std::string& path) { return path.ends_with(kScript); };
   auto& scripts = cluster.scripts;
-  if (cluster.profile.fabric == Fabric::kTcpxo && std::none_of(scripts.begin(), scripts.end(), isTheScript))
+  if (cluster.profile.fabric == Fabric::kTcpxo && std::ranges::none_of(scripts, isTheScript))
     scripts.insert(scripts.begin(), folder + kScript);
 }
 

@@ -95,7 +95,7 @@ class ShellParser {
   std::string_view take(std::size_t count) {
     const std::string_view taken = rest_.substr(0, count);
     rest_.remove_prefix(taken.size());
-    here_.line += static_cast<int>(std::count(taken.begin(), taken.end(), '\n'));
+    here_.line += static_cast<int>(std::ranges::count(taken, '\n'));
     return taken;
   }
 
