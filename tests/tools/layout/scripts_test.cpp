@@ -163,6 +163,7 @@ TEST(Script, OnlyWhatCanChangeTheLayoutHasToBeSettled) {
            {"if [ $# -lt 1 ] || [ -z \"$DATA\" ]; then exit 1; fi", "2"},
            {"while getopts e: o; do EP=$OPTARG; done; while [ $# -gt 0 ]; do EP=$1; shift; done", "2"},
            {"python convert.py --ep 1; python -m sglang.launch_server --tp 8; srun --nodes 1 date", "2"},
+           {"unset EP; : <<END >$((N = 2))\n${EP:=4}\nEND\n((EP *= N))", "8"},
            {"DATA=<where the data is>/text", "2"},
        }) {
     const Ended ended = withMiddle(middle);
@@ -174,12 +175,15 @@ TEST(Script, OnlyWhatCanChangeTheLayoutHasToBeSettled) {
         "for EP in $SIZES; do date; done", "[ -f x ] && { date; EP=4; }", "grep -q a b || EP=4",
         "if [ $SIZE = big ] && [ $OTHER = 1 ]; then EP=4; fi", "case $OTHER in a) EP=4;; esac",
         "while read a; do ARGS+=(model.context_parallel_size=2); done", "if [ -f x ]; then unset EP; fi",
-        "f() { [ -f x ] && return; EP=4; }; f", "A=2 B=2; while ping x; do EP=$A; A=$B; B=4; done"}) {
+        "f() { [ -f x ] && return; EP=4; }; f", "if [ -f x ]; then f() { EP=4; }; fi; f",
+        "K=tensor; [ -f x ] && K=expert; ARGS=(--$K-model-parallel-size 2)",
+        "A=2 B=2; while ping x; do EP=$A; A=$B; B=4; done"}) {
     SCOPED_TRACE(middle);
     expectBadInput(withMiddle(middle), "depends on the branch or loop on line 4");
   }
-  for (const char* middle : {"read EP", "mapfile -t ARGS <flags", "printf -v EP %d 4", "((EP <<= 1))", "EP=$(nproc)",
-                             "eval EP=$(nproc)", "ARGS+=($(<flags))", "set -- -e 4; getopts e: EP"}) {
+  for (const char* middle :
+       {"read EP", "read -raEP", "a=0; declare -A M; M[a]=4; EP=${M[a]}", "mapfile -t ARGS <flags", "printf -v EP %d 4",
+        "((EP <<= 1))", "EP=$(nproc)", "eval EP=$(nproc)", "ARGS+=($(<flags))", "set -- -e 4; getopts e: EP"}) {
     SCOPED_TRACE(middle);
     expectBadInput(withMiddle(middle), "depends on the command on line 4");
   }
@@ -220,6 +224,9 @@ TEST(Script, FollowsTheFilesThatItSourcesOrStarts) {
                      {"world", "tp", "ep", "cp"}),
             "8 1 4 2");
   EXPECT_EQ(layoutOfJob("C='cd x; y.py --ep 4'\nsbatch <<END\nsrun -c 8 bash -xc \"$C\"\nEND").at("/ep"), "4");
+  EXPECT_TRUE(contains(layoutOfJob("bash gone.sh --ep 2").at("/assumed"), "\"tp\""));
+  folder.write("jobs/picky.sh", "\n[ $EP = 8 ] || exit 1\nx.py --ep $EP");
+  expectBadInput(layoutOfJob("EP=4 ./picky.sh"), "picky.sh, line 2: the script fails here");
   expectBadInput(layoutOfJob(". ./run.sh"), "more than 32 files are sourced");
 }
 

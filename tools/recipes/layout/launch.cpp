@@ -107,7 +107,7 @@ Recipe recipeOfCommand(const std::string& name, const Invocation& invocation, bo
   }
   LaunchLine line = readLaunchLine(invocation);
   Recipe recipe{name, dialectOfWords(words), std::move(line.config), {}, std::move(line.notes)};
-  recipe.isPartial = hasUnreadCode && line.hasUnseenWords;
+  recipe.isPartial = invocation.isUnreadScript || (hasUnreadCode && line.hasUnseenWords);
   if (recipe.dialect != Dialect::kMegatronFlags) {
     readVerl(recipe, line, words[0].place());
     return recipe;

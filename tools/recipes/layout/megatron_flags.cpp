@@ -73,6 +73,7 @@ class FlagReader {
       const Node& word = words_[next_++];
       const std::string& text = word.text();
       const std::string name = text.substr(0, text.find('='));
+      if (name.ends_with("-size")) requireSettled({word.kind(), name, word.place()}, "this flag");
       if (text.starts_with("--")) {
         afterFlag = !readFlag(word) && name == text;
         continue;
@@ -80,6 +81,7 @@ class FlagReader {
       if (name != text && isVariableName(name)) {
         setVariable(name, {Node::Kind::kString, text.substr(name.size() + 1), word.place()});
       } else if ((name != text || text.starts_with('~')) && isOverride(withoutMarks(text))) {
+        countSetting(word);
         line_.overrides.push_back(word);
       } else if (text.starts_with(kMarkStart)) {
         if (next_ > 1) readUnseen(word, afterFlag);
@@ -101,7 +103,13 @@ class FlagReader {
     if (line_.notes.size() < kMostNotes) line_.notes.push_back(fmt::format("{}: {}", word.place().describe(), text));
   }
 
+  void countSetting(const Node& word) {
+    if (++settings_ > kMaxSectionKeys)
+      word.reject(fmt::format("a launch may have {} variables and overrides", kMaxSectionKeys));
+  }
+
   void setVariable(const std::string& name, const Node& value) {
+    countSetting(value);
     const std::string path = "env_vars." + name;
     static const std::vector<std::string> known = knownPaths(Dialect::kMegatronFlags);
     if (std::ranges::count(known, path) > 0) requireSettled(value, name);
@@ -134,7 +142,7 @@ class FlagReader {
     // A mark may end a flag that may be absent. Any other leaves open which flag it is.
     const std::string_view marks = std::string_view(word.text()).substr(0, equals).substr(name.size());
     if (!marks.empty() && !isOnly(Doubt::Kind::kBranch, marks) && name.size() == 2) requireSettled(word, "this flag");
-    if (withoutMarks(marks).ends_with("size")) requireSettled(word, "this flag");
+
     const bool negated = name.starts_with("--no-") && knownFlags().contains(flagOf(name.substr(5)));
     if (negated) name = flagOf(name.substr(5));
     const Place place = word.place().line > 0 ? word.place() : Place::of(name);
@@ -185,6 +193,7 @@ class FlagReader {
 
   std::vector<Node> words_;
   std::size_t next_ = 0;
+  std::size_t settings_ = 0;
   bool torchrun_ = false;
   LaunchLine line_;
 };

@@ -69,32 +69,37 @@ void Shell::runSimple(const ShellCommand& command) {
     if (!words.empty()) state_.variables[name].isExported = true;
   }
   if (words.empty()) return;
+  Node input = command.input ? command.input->body : Node();
+  if (!input.isNull() && command.input->expands) {
+    input = {input.kind(), joined(expand(input, Expansion::kString, Quoting::kDocument), ""), input.place()};
+  }
   here_ = command.place;
   state_.succeeded = before;
-  invoke(words, command);
+  invoke(words, input);
   restore(saved);
 }
 
-void Shell::invoke(std::span<const Node> words, const ShellCommand& command) {
+void Shell::invoke(std::span<const Node> words, const Node& input) {
   const std::string& name = words[0].text();
   Words arguments;
   for (const Node& word : words.subspan(1)) arguments.push_back(word.text());
   if (const auto function = state_.functions.find(withoutMarks(name.substr(0, name.find(' '))));
       function != state_.functions.end()) {
-    if (function->second == nullptr || !isKnown(name))
-      here_.reject("only a run could settle which function this calls");
+    const Function called = function->second;
+    if (called.body == nullptr || !isKnown(name)) here_.reject("only a run could settle which function this calls");
     Saved locals;
     Saved* const outer = std::exchange(locals_, &locals);
     save(locals, "@");
     store("@", arguments);
-    catching(returned_, [&, body = function->second] { run(*body); });
+    const Action call = [&] { catching(returned_, [&] { run(*called.body); }); };
+    branch(called.mayBeAbsent ? std::nullopt : Maybe(true), presumptions_, Place(here_), call, [] {});
     restore(locals);
     locals_ = outer;
     return;
   }
   if (isOneOf(name, {"exec", "command", "builtin"}) && !arguments.empty() && !arguments[0].starts_with('-')) {
     if (isOneOf(arguments[0], {"exec", "command", "builtin"})) here_.reject(fmt::format("`{}` is given twice", name));
-    invoke(words.subspan(1), command);
+    invoke(words.subspan(1), input);
     if (name == "exec" && state_.isReached) leave(exited_);
     return;
   }
@@ -105,7 +110,7 @@ void Shell::invoke(std::span<const Node> words, const ShellCommand& command) {
     for (const std::string& text : arguments) quoted.emplace_back(Node::Kind::kString, shellQuoted(text), here_);
     declare(name, quoted);
   } else if (!runVariableBuiltin(name, arguments) && !runPrinter(name, arguments)) {
-    start(words, command);
+    start(words, input);
   }
 }
 
@@ -128,6 +133,8 @@ bool Shell::runFlowBuiltin(const std::string& name, const Words& arguments) {
     state_.succeeded = name != "false";
   } else if (name == "source" || name == ".") {
     source(arguments);
+  } else if (name == "trap" && std::ranges::count(arguments, "DEBUG") > 0) {
+    noteUnread("what this `trap` does");
   } else if (name == "eval") {
     const std::string text = joined(arguments, " ");
     const std::string_view program = trimmed(text).substr(0, trimmed(text).find_first_of(" ="));
@@ -179,6 +186,7 @@ bool Shell::runVariableBuiltin(const std::string& name, const Words& arguments) 
     // An option's value may pass for a name, which only doubts too much.
     for (const std::string& target : arguments) {
       if (isVariableName(target) || (!isKnown(target) && &target == &arguments.back())) storeUnknown(target);
+      if (target.starts_with('-')) storeUnknown(target.substr(target.find('a') + 1));
     }
     state_.succeeded = std::nullopt;
   } else if (name == "printf" && arguments.size() > 1 && arguments[0] == "-v") {
@@ -236,6 +244,7 @@ void Shell::declare(const std::string& builtin, std::span<const Node> words) {
     Variable& variable = state_.variables[name];
     variable.isExported = (variable.isExported || builtin == "export" || has('x')) && !has('n');
     variable.isInteger = variable.isInteger || has('i');
+    variable.hasKeys = variable.hasKeys || has('A');
     variable.isLocal = variable.isLocal || saved() != nullptr;
     if (has('g') && variable.isLocal) here_.reject(fmt::format("`{} -g` past the local {} is not read", builtin, name));
     if (has('i') && variable.items.size() == 1) store(name, Words(variable.items));
@@ -286,7 +295,8 @@ std::string Shell::assign(const Node& word, Saved* saved) {
   const Variable old = state_.variables[name];
   Words all = isArray && !appends ? Words{} : old.items;
   const std::int64_t at = parseInteger(index).value_or(-1);
-  if (hasKeys || at < 0 || at > std::ssize(all) || (!subscript.empty() && std::ranges::any_of(all, dependsOnBranch))) {
+  if (hasKeys || old.hasKeys || at < 0 || at > std::ssize(all) ||
+      (!subscript.empty() && std::ranges::any_of(all, dependsOnBranch))) {
     all = {unknown(fmt::format("${{{}[@]}}", name))};
   } else if (isArray) {
     all.insert(all.end(), items.begin(), items.end());

@@ -69,7 +69,7 @@ std::string Shell::expandString(std::string_view text, Expansion how) {
 }
 
 void Shell::expandInto(Fields& fields, std::string_view text, Quoting quoting) {
-  charge(1 + text.size() / 16);
+  charge(1 + text.size() / 2);
   bool inQuotes = false;
   while (!text.empty()) {
     const bool isQuoted = inQuotes || quoting == Quoting::kDouble || quoting == Quoting::kDocument;

@@ -30,9 +30,10 @@ bool isRegularFile(const std::filesystem::path& path) {
 
 }  // namespace
 
-void Shell::start(std::span<const Node> words, const ShellCommand& command) {
+void Shell::start(std::span<const Node> words, const Node& input) {
   bool startsScripts = false;
   bool afterShell = false;
+  bool isUnreadScript = false;
   for (std::size_t at = 0; at < words.size(); ++at) {
     const std::string& text = words[at].text();
     const auto following = [&](std::size_t from) {
@@ -42,8 +43,8 @@ void Shell::start(std::span<const Node> words, const ShellCommand& command) {
     };
     if (afterShell && text.starts_with('-') && !text.starts_with("--") && text.ends_with('c') &&
         at + 1 < words.size()) {
-      const Node& code = words[at + 1];
-      return runChild(words.first(at), following(at + 3), [&] { runText(code.text(), code.place()); });
+      const Node& line = words[at + 1];
+      return runChild(words.first(at), following(at + 3), [&] { runText(line.text(), line.place()); });
     }
     if ((at == 0 || startsScripts) && isScriptName(text)) {
       if (const auto path = locate(text)) {
@@ -52,18 +53,16 @@ void Shell::start(std::span<const Node> words, const ShellCommand& command) {
           runFile(*path);
         });
       }
+      isUnreadScript = true;
       note(fmt::format("{} is not found, so what it starts is not seen", inQuotes(withoutMarks(text))));
     }
     afterShell = isShellName(text) || (afterShell && text.starts_with('-'));
     startsScripts = startsScripts || afterShell || text == "sbatch" || text == "srun" || text == "ssh";
   }
-  if (const HereDocument* input = command.input.get(); input != nullptr && !input->body.isNull()) {
-    const std::string text =
-        input->expands ? joined(expand(input->body, Expansion::kString, Quoting::kDocument), "") : input->body.text();
-    // One that is written to a file is taken to be started later.
-    if (startsScripts || text.starts_with("#!/bin/") || text.starts_with("#!/usr/bin/env bash")) {
-      return runChild(words, {}, [&] { runText(text, input->body.place()); });
-    }
+  // A here-document that is written to a file is taken to be started later.
+  const std::string& code = input.text();
+  if (!input.isNull() && (startsScripts || code.starts_with("#!/bin/") || code.starts_with("#!/usr/bin/env bash"))) {
+    return runChild(words, {}, [&] { runText(code, input.place()); });
   }
   state_.succeeded = std::nullopt;
   print(unknown(substitution_));
@@ -71,7 +70,8 @@ void Shell::start(std::span<const Node> words, const ShellCommand& command) {
                           [](const Node& word) { return word.text().find_first_of("-=\xe2") == std::string::npos; })) {
     return;
   }
-  Invocation& invocation = script_.invocations.emplace_back(Invocation{starter_});
+  Invocation& invocation =
+      script_.invocations.emplace_back(Invocation{.words = starter_, .isUnreadScript = isUnreadScript});
   invocation.words.insert(invocation.words.end(), words.begin(), words.end());
   for (const Node& word : invocation.words) charge(4, word.text().size());
   for (const auto& [name, variable] : snapshot().variables) {
@@ -103,6 +103,7 @@ void Shell::runChild(std::span<const Node> starter, const Words& arguments, cons
     }
     store("@", arguments);
     body();
+    if (!state_.isReached && !exited_ && state_.failure) script_.failure = state_.failure;
   });
   exportsAll_ = exportedAll;
   locals_ = outerLocals;

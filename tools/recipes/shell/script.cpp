@@ -29,7 +29,7 @@ Shell::Shell(const Place& start, bool isFile) : start_(start), here_(start) {
 
 Script Shell::read(std::string_view text) {
   runText(text, start_);
-  if (!state_.isReached && !exited_) script_.failure = state_.failure;
+  if (!state_.isReached && !exited_ && state_.failure) script_.failure = state_.failure;
   return std::move(script_);
 }
 
@@ -43,6 +43,7 @@ void Shell::run(const ShellCommand& command) {
   here_ = command.place;
   charge(4);
   if (++depth_ > kMostNestedCommands) here_.reject("functions and blocks nest too deeply");
+  for (const Node& target : command.targets) expand(target, Expansion::kString);
   Saved printed;
   if (command.isSilenced) {
     save(printed, ">");
@@ -109,7 +110,7 @@ void Shell::runKind(const ShellCommand& command) {
     case kCase:
       return runCase(expandString(command.words[0].text()), command.place, parts);
     case kFunction:
-      state_.functions[command.words[0].text()] = parts.data();
+      state_.functions[command.words[0].text()] = {parts.data()};
       state_.succeeded = true;
       return;
   }
@@ -228,9 +229,10 @@ void Shell::join(State other) {
     variable.items = eitherOf(rival.items, variable.items, branchMark_);
     charge(0, joined(variable.items, "").size());
   }
-  for (const auto& [name, body] : other.functions) {
-    const ShellCommand*& own = state_.functions.try_emplace(name, body).first->second;
-    if (own != body) own = nullptr;
+  for (auto& [name, own] : state_.functions) own.mayBeAbsent = own.mayBeAbsent || !other.functions.contains(name);
+  for (const auto& [name, rival] : other.functions) {
+    Function& own = state_.functions.try_emplace(name, Function{rival.body, true}).first->second;
+    own = {own.body == rival.body ? own.body : nullptr, own.mayBeAbsent || rival.mayBeAbsent};
   }
 }
 

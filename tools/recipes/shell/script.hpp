@@ -15,13 +15,14 @@ namespace crossdock::tools {
 struct Invocation {
   std::vector<Node> words{};
   Node variables = Node::map();  ///< Those that the script exports; null for one that it unsets.
+  bool isUnreadScript = false;
 };
 
 struct Script {
   std::vector<Invocation> invocations{};  ///< Only those with a flag or an assignment among their words.
   std::vector<std::string> notes{};
   bool hasUnreadCode = false;      ///< It sources or evaluates something that is not known.
-  std::optional<Place> failure{};  ///< Where it surely ends with an error.
+  std::optional<Place> failure{};  ///< Where it, or a script that it starts, surely ends with an error.
 };
 
 /// Follows the text as Bash would if it were given no arguments, and both ways where only a run could tell. If `start`

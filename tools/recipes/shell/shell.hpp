@@ -31,15 +31,21 @@ class Shell {
     bool isExported = false;
     bool isInteger = false;
     bool isLocal = false;
+    bool hasKeys = false;
   };
   /// What some variables were before a function or a command got its own.
   using Saved = std::map<std::string, std::optional<Variable>>;
+
+  struct Function {
+    const ShellCommand* body;  ///< Null if the ways to here define different ones.
+    bool mayBeAbsent = false;
+  };
 
   /// All that the ways of reaching a point of the script have in common.
   struct State {
     /// Also "@" and "0", and ">" for what is printed inside `$(...)`.
     std::map<std::string, Variable, std::less<>> variables{};
-    std::map<std::string, const ShellCommand*, std::less<>> functions{};  ///< Null if the ways disagree.
+    std::map<std::string, Function, std::less<>> functions{};
     Maybe succeeded = true;
     bool isReached = true;
     std::optional<Place> failure{};  ///< Why it is not reached, if that is an error.
@@ -69,7 +75,8 @@ class Shell {
 
   // Simple commands, in commands.cpp.
   void runSimple(const ShellCommand& command);
-  void invoke(std::span<const Node> words, const ShellCommand& command);
+  /// `input` is its here-document, or null.
+  void invoke(std::span<const Node> words, const Node& input);
   bool runFlowBuiltin(const std::string& name, const Words& arguments);
   bool runVariableBuiltin(const std::string& name, const Words& arguments);
   bool runPrinter(const std::string& name, const Words& arguments);
@@ -83,7 +90,7 @@ class Shell {
   void print(const std::string& text);
 
   // Programs and other scripts, in programs.cpp.
-  void start(std::span<const Node> words, const ShellCommand& command);
+  void start(std::span<const Node> words, const Node& input);
   void runChild(std::span<const Node> starter, const Words& arguments, const Action& body);
   void source(const Words& arguments);
   void runFile(const std::string& path);

@@ -209,6 +209,8 @@ class ShellParser {
       std::erase_if(delimiter, [](char c) { return c == '\'' || c == '"' || c == '\\'; });
       command.input = std::make_shared<HereDocument>(HereDocument{Node(), delimiter == target});
       awaited_.push_back({command.input, delimiter, *how == "<<-"});
+    } else {
+      command.targets.emplace_back(Node::Kind::kString, target, here_);
     }
     command.isSilenced = command.isSilenced || (!how->starts_with('<') && (number.empty() || number == "1"));
     return true;

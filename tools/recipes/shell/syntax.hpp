@@ -36,7 +36,8 @@ struct ShellCommand {
   std::vector<Node> words{};  ///< As they were written.
   std::vector<ShellCommand> parts{};
   std::shared_ptr<HereDocument> input{};
-  bool isSilenced = false;  ///< Its standard output is redirected.
+  std::vector<Node> targets{};  ///< Of its other redirections.
+  bool isSilenced = false;      ///< Its standard output is redirected.
 };
 
 [[nodiscard]] ShellCommand parseShell(std::string_view text, const Place& start);
