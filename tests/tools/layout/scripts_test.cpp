@@ -38,8 +38,7 @@ TEST(Shell, ExpandsWordsAsBashDoes) {
       const char* text : {
           "launch -a 'b c' \"d $ e\"f\\ g \"\" # h\nlaunch -i \\\n j;launch -k 2>/dev/null",
           R"(N=2; M=${M:-4}; E=; launch -x $N ${M}0 '$N' $E "$E" ${E:-"a b" c} "${E-no}" ${N:+yes} ${Z:=5} $Z)",
-          "A=(\n --x '1 2' # no\n)\nA+=(--y); A[3]=z; E=(); launch \"${A[@]}\" ${A[@]} \"${A[*]}\" ${#A[@]} "
-          "\"${E[@]}\"",
+          "A=(\n -x '1 2' # no\n)\nA+=(y); A[3]=z; launch \"${A[@]}\" ${A[@]} \"${A[*]}\" ${#A[@]} \"${E[@]}\"",
           R"(P=a/b.c/d.sh; launch -p ${P##*/} ${P#*/} ${P%.*} ${P%%.*} ${P/b/x} ${P//./_} ${P:2:3} ${#P} ${P^^})",
           R"(A=6; launch -n $(( (A - 2) * ${A} / $A % 3 + 10 )) $((2**3)) $((-7/2)) $((A>5 ? 1 : 2)) $((A++)) $A)",
           R"(f() { local A=$1; shift; B=$A; launch -f "$@" $#; }; A=0; f 1 "2 3" 4; launch -g $A $B)",

@@ -166,7 +166,7 @@ std::string Shell::calculate(const std::string& text) {
                           return value.empty() ? std::string("0") : value;
                         }};
   const ShellNumber value = calculator.sequence();
-  const std::string mark = unknown("$((" + text + "))", basis);
+  std::string mark = unknown("$((" + text + "))", basis);
   if (calculator.isUnderstood && trimmed(calculator.rest).empty()) {
     for (const auto& [name, number] : calculator.assigned) store(name, {number ? std::to_string(*number) : mark});
     return value ? std::to_string(*value) : mark;
