@@ -1,4 +1,4 @@
-// Whole exchanges, whose ranks are threads, with their traffic corrupted: set-up, headers, grants, rows and sums, as
+// Whole exchanges, whose ranks are threads, with their traffic corrupted: set-up, headers, rows and sums, as
 // the code that uses them reads them. The input is one byte that picks the calls' options, and then a list of Edits.
 
 #include "crossdock/exchange.hpp"

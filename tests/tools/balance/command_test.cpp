@@ -55,8 +55,14 @@ TEST(BalanceCommand, BalancesEachLayerByItselfAndAddsUpDomains) {
   "experts": 4,
   "ranks": 2,
   "placements": [
-    {"layer": 0, "rank_of_expert": [0, 1, 1, 0]},
-    {"layer": 7, "rank_of_expert": [0, 1, 0, 1]}
+    {
+      "layer": 0,
+      "rank_of_expert": [0, 1, 1, 0]
+    },
+    {
+      "layer": 7,
+      "rank_of_expert": [0, 1, 0, 1]
+    }
   ]
 }
 )");

@@ -88,13 +88,19 @@ void appendJson(std::string& out, const Node& node, std::size_t indent) {
     out += leaf(node);
     return;
   }
+  // A list of numbers stays on one line, so that a changed table is one line of a diff.
+  const bool isRow = node.isList() && std::ranges::all_of(node.children(), [](const Node& item) {
+                       return item.kind() == Kind::kNumber;
+                     });
+  const auto lineAt = [&](std::size_t depth) { return isRow ? "" : '\n' + std::string(depth, ' '); };
   out += node.isMap() ? '{' : '[';
   for (const Node& child : node.children()) {
-    out.append(&child == node.children().data() ? "\n" : ",\n").append(indent + 2, ' ');
+    if (&child != node.children().data()) out += isRow ? ", " : ",";
+    out += lineAt(indent + 2);
     if (node.isMap()) out += doubleQuoted(child.key()) + ": ";
     appendJson(out, child, indent + 2);
   }
-  out.append("\n").append(indent, ' ') += node.isMap() ? '}' : ']';
+  out += lineAt(indent) + (node.isMap() ? '}' : ']');
 }
 
 /// Starts where the line is already indented.

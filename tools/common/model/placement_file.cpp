@@ -76,8 +76,7 @@ std::vector<LayerPlacement> layersFrom(const Node& root) {
   return layers;
 }
 
-/// One line, so that a changed layer is one line of a diff.
-std::string lineOf(const LayerPlacement& entry) {
+Node nodeOf(const LayerPlacement& entry) {
   Node layer;
   if (entry.layer) {
     const std::string label = labelOf(*entry.layer);
@@ -85,8 +84,7 @@ std::string lineOf(const LayerPlacement& entry) {
   }
   std::vector<int> rankOf(entry.placement.experts());
   for (int expert = 0; expert < std::ssize(rankOf); ++expert) rankOf[expert] = entry.placement.rankOf(expert);
-  return fmt::format(R"(    {{"layer": {}, "rank_of_expert": [{}]}})", trimmed(writeJson(layer)),
-                     fmt::join(rankOf, ", "));
+  return Node::map({{"layer", layer}, {"rank_of_expert", rankOf}});
 }
 
 }  // namespace
@@ -106,19 +104,13 @@ LayerPlacement readPlacementFile(const std::string& path, const std::optional<st
 
 void writePlacementFile(const std::string& path, std::span<const LayerPlacement> layers) {
   checkLayers(Place::of(path), layers);
-  std::vector<std::string> lines;
-  for (const LayerPlacement& entry : layers) lines.push_back(lineOf(entry));
+  Node placements = Node::list();
+  for (const LayerPlacement& entry : layers) placements.add(nodeOf(entry));
   const Placement& first = layers.front().placement;
-  writeFileAtomically(path, fmt::format(R"({{
-  "format_version": {},
-  "experts": {},
-  "ranks": {},
-  "placements": [
-{}
-  ]
-}}
-)",
-                                        kPlacementVersion, first.experts(), first.ranks(), joined(lines, ",\n")));
+  writeFileAtomically(path, writeJson(Node::map({{"format_version", kPlacementVersion},
+                                                 {"experts", first.experts()},
+                                                 {"ranks", first.ranks()},
+                                                 {"placements", placements}})));
 }
 
 }  // namespace crossdock::tools

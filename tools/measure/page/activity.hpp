@@ -14,8 +14,7 @@ namespace crossdock::tools {
 /// What all ranks did in a round trip, as a mean over some that they profiled.
 struct Activity {
   static constexpr std::array<std::string_view, 2> kCalls{"dispatch", "combine"};
-  static constexpr std::array<std::string_view, 7> kPhases{"prepare", "headers", "grants", "staging",
-                                                           "rows",    "done",    "flush"};
+  static constexpr std::array<std::string_view, 6> kPhases{"prepare", "headers", "staging", "rows", "done", "flush"};
   struct Spent {
     float seconds = 0;
     float waitSeconds = 0;

@@ -56,7 +56,7 @@ pre { overflow-x: auto; font-size: 12px } summary { cursor: pointer }
 .stacks .rest { grid-column: 2 / -1 }
 .stack { display: flex; height: 18px; overflow: hidden; border-radius: 3px }
 .key { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 2px }
-i.prepare { background: #8f63d2 } i.headers { background: #e39b1b } i.grants { background: #d9558c }
+i.prepare { background: #8f63d2 } i.headers { background: #e39b1b }
 i.staging { background: #1fa58a } i.rows { background: #3a72dd } i.done { background: #e0672a }
 i.flush { background: #7d889a }
 i.waiting { background-image: repeating-linear-gradient(135deg, var(--card) 0 2px, transparent 2px 4px) }
