@@ -33,6 +33,8 @@ class CsvReader {
   /// Moves to the next row, or returns false at the end.
   [[nodiscard]] bool next();
   [[nodiscard]] std::int64_t line() const { return line_; }
+  /// The cells of the current row, up to the last that is not empty.
+  [[nodiscard]] std::size_t width() const { return cells_.size(); }
   [[nodiscard]] std::string_view cell(std::size_t column) const;
   [[nodiscard]] std::int64_t integer(std::size_t column, std::int64_t least, std::int64_t most) const;
   [[nodiscard]] double real(std::size_t column, double least, double most) const;
