@@ -136,11 +136,6 @@ int freePort() {
   return ntohs(address.sin_port);
 }
 
-std::string recording(const std::string& name) {
-  const std::string path = CROSSDOCK_SOURCE "/../shared/data/" + name;
-  return std::filesystem::exists(path) ? path : "";
-}
-
 std::string sourceFile(const std::string& name) { return contentOf(CROSSDOCK_SOURCE "/" + name); }
 
 std::string errorOf(const std::function<void()>& action) {

@@ -91,9 +91,6 @@ void forgetJobVariables();
 [[nodiscard]] Variables launched(int rank, int ranks, int port);
 [[nodiscard]] int freePort();
 
-/// A recorded file's path, or "" where the recordings are absent.
-[[nodiscard]] std::string recording(const std::string& name);
-
 /// The text of a page such as "docs/doctor.md".
 [[nodiscard]] std::string sourceFile(const std::string& name);
 

@@ -38,6 +38,7 @@ TEST(CommandLine, GuidesANewUser) {
   EXPECT_TRUE(contains(run("card chek").err, "did you mean check?"));
   EXPECT_TRUE(contains(run("probe --rnaks=2").err, "did you mean --ranks?"));
   EXPECT_FALSE(contains(run("zebra").err, "did you mean"));
+  EXPECT_TRUE(contains(run("run --help").out, "crossdock run [OPTIONS] -- COMMAND"));
   EXPECT_TRUE(contains(run("run --help").out, "-- COMMAND"));
   EXPECT_TRUE(contains(run("env").err, "nothing to set; give --profile"));
 }

@@ -21,7 +21,7 @@ Command recordCommand() {
                {"Recipe", "--recipe", "FILE", kRecipeHelp, &flags->recipe.file}},
               flags->recipe),
           publishing(flags, recordCard),
-          &flags->recipe.megatronFlags};
+          {&flags->recipe.megatronFlags}};
 }
 
 Command checkCommand() {
@@ -29,7 +29,7 @@ Command checkCommand() {
   return {
       "check",
       "Compare a card with a recipe as it resolves today",
-      "Exits 1 on drift, and 2 if the recipe lacks a layout field that the card states. Changes no file.",
+      "Exits 1 on drift or a broken rule, and 2 if the card is unverified or too little can be compared.",
       withRecipeOptions(
           {{"Card", "CARD", "FILE", "A card of Crossdock's or of Megatron-Bridge's", &flags->card, true},
            {"Card", "--item", "NAME", "The item of a Megatron-Bridge card, such as pretrain", &flags->choice.item},
@@ -38,19 +38,14 @@ Command checkCommand() {
            {"Recipe", "--recipe", "FILE", kRecipeHelp, &flags->recipe.file}},
           flags->recipe),
       publishing(flags, checkCard),
-      &flags->recipe.megatronFlags};
+      {&flags->recipe.megatronFlags}};
 }
 
 }  // namespace
 
 Command cardCommand() {
-  return {"card",
-          "Record what was verified, and find drift from it",
-          "",
-          {},
-          {},
-          nullptr,
-          {recordCommand(), checkCommand()}};
+  return {
+      "card", "Record what was verified, and find drift from it", "", {}, {}, {}, {recordCommand(), checkCommand()}};
 }
 
 }  // namespace crossdock::tools::cli

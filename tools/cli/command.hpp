@@ -3,6 +3,7 @@
 // Subcommands describe themselves as data, so that only main.cpp has to compile CLI11.
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -25,6 +26,12 @@ struct Option {
   bool required = false;
 };
 
+/// Receives the words after `--`, untouched. A command without it takes none.
+struct PassedOn {
+  std::vector<std::string>* words = nullptr;
+  const char* usage = "[-- MEGATRON_FLAG...]";
+};
+
 struct Command {
   std::string name;
   std::string summary;
@@ -33,11 +40,20 @@ struct Command {
   /// Owns what the options point to. `json` says which form of the report is printed. It either publishes a report
   /// or throws, and the exception is then reported. The result is the exit status, whether ExitCode names it or not.
   std::function<ExitCode(bool json, const Publish&)> run;
-  /// Receives the words after `--`, untouched. A command without it takes none.
-  std::vector<std::string>* passedOn = nullptr;
+  PassedOn passedOn{};
   /// A command with these has no options and no `run`.
   std::vector<Command> subcommands{};
 };
+
+/// Command::run, for a command that returns its report.
+template <typename Flags>
+auto publishing(std::shared_ptr<Flags> flags, Report (*command)(const Flags&)) {
+  return [flags = std::move(flags), command](bool /*json*/, const Publish& publish) {
+    const Report report = command(*flags);
+    publish(report);
+    return report.exit;
+  };
+}
 
 [[nodiscard]] Command probeCommand();
 [[nodiscard]] Command benchCommand();

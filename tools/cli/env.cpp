@@ -43,10 +43,10 @@ Command runCommand() {
   return {
       "run",
       "Run the command after -- in the job's environment",
-      "The command comes last: crossdock run [OPTIONS] -- COMMAND [ARGUMENT...]\n\n" + environmentFooter(),
+      environmentFooter(),
       environmentOptions(*flags),
       [flags, command](bool /*json*/, const Publish& publish) { return runInEnvironment(*flags, *command, publish); },
-      command.get()};
+      {command.get(), "-- COMMAND [ARGUMENT...]"}};
 }
 
 }  // namespace crossdock::tools::cli

@@ -30,7 +30,7 @@ Command layoutCommand() {
                           "Apply the determinism rules, and print overrides that comply", &flags->deterministic}},
                         flags->recipe),
       publishing(flags, reportLayout),
-      &flags->recipe.megatronFlags};
+      {&flags->recipe.megatronFlags}};
 }
 
 }  // namespace crossdock::tools::cli

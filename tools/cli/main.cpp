@@ -32,10 +32,24 @@ CLI::Option* declare(CLI::App& app, const Option& option) {
           [all = std::get<std::vector<std::string>*>(option.value)](const std::string& text) { all->push_back(text); });
 }
 
+/// CLI11 never sees the words after `--`, so it would leave them out of the usage line.
+struct UsageWithTail : CLI::Formatter {
+  std::string tail;
+  std::string make_usage(const CLI::App* app, std::string name) const override {
+    std::string usage = Formatter::make_usage(app, std::move(name));
+    return usage.insert(usage.find_last_not_of('\n') + 1, " " + tail);
+  }
+};
+
 void declare(CLI::App& app, const std::vector<Command>& commands) {
   app.require_subcommand(0, 1);
   for (const Command& command : commands) {
     CLI::App& subcommand = *app.add_subcommand(command.name, command.summary)->footer(command.footer);
+    if (command.passedOn.words != nullptr) {
+      const auto formatter = std::make_shared<UsageWithTail>();
+      formatter->tail = command.passedOn.usage;
+      subcommand.formatter(formatter);
+    }
     subcommand.add_flag("--json")->description("Print the result as one JSON object")->disable_flag_override();
     for (const Option& option : command.options) {
       declare(subcommand, option)->group(option.group)->required(option.required);
@@ -83,11 +97,8 @@ std::string suggestion(const CLI::App& app) {
   for (const CLI::App* subcommand : app.get_subcommands({})) names.push_back(subcommand->get_name());
   for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
   for (const std::string& word : app.remaining()) {
-    constexpr std::size_t kLongest = 40;
-    const std::string typed = word.substr(0, std::min(word.find('='), kLongest));
-    const auto distance = [&](const std::string& name) { return editDistance(typed, name); };
-    const auto nearest = std::ranges::min_element(names, {}, distance);
-    if (distance(*nearest) <= (typed.size() > 4 ? 2 : 1)) return " (did you mean " + *nearest + "?)";
+    const std::string typed = word.substr(0, word.find('='));
+    if (const auto name = nearestName(typed, names, typed.size() > 4 ? 2 : 1)) return " (did you mean " + *name + "?)";
   }
   return "";
 }
@@ -123,8 +134,8 @@ ExitCode run(int argc, char** argv) {
     std::fputs(chosen->help().c_str(), stderr);
     return refuse(name, "no subcommand was given", publish);
   }
-  if (command->passedOn != nullptr) {
-    *command->passedOn = passedOn;
+  if (command->passedOn.words != nullptr) {
+    *command->passedOn.words = passedOn;
   } else if (!passedOn.empty()) {
     return refuse(name, name + " takes nothing after --", publish);
   }

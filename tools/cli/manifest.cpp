@@ -76,7 +76,7 @@ Command manifestCommand() {
                        {clusterOptions(*flags),
                         containerOptions(*flags, false),
                         {{"Job", "--no-gates", "", "Run only the command", &flags->noGates}}});
-  slurm.passedOn = &flags->command;
+  slurm.passedOn = {&flags->command, "[-- COMMAND [ARGUMENT...]]"};
   const Command dataPrep =
       kind("data-prep", "Print a Kubernetes Job that stages the weights where the recipe looks for them", "",
            manifest::dataPrepJob,
@@ -84,7 +84,7 @@ Command manifestCommand() {
             kubernetesOptions(*flags, true),
             {{"Weights", "--model", "OWNER/NAME", "The model on Hugging Face; default: the recipe's", &flags->model},
              {"Weights", "--revision", "COMMIT", "The model's commit; default: its main branch", &flags->revision}}});
-  return {"manifest", "Print a deployment for Kubernetes or Slurm", "", {}, {}, nullptr, {ray, slurm, dataPrep}};
+  return {"manifest", "Print a deployment for Kubernetes or Slurm", "", {}, {}, {}, {ray, slurm, dataPrep}};
 }
 
 }  // namespace crossdock::tools::cli

@@ -97,7 +97,7 @@ Targets documentTargets() {
        {"\ufeffone\r\ntwo\rthree\x1a",
         "\xff\xfe"
         "a\0\r\0\n\0\x3d\xd8\x00\xde"s,
-        "\0a\0b"s}},
+        "\xfe\xff\0a\0b"s}},
       {"csv",
        2000,
        readCsv,

@@ -7,6 +7,7 @@
 #include "common/text.hpp"
 
 namespace crossdock::tools {
+namespace {
 
 std::size_t editDistance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
@@ -26,20 +27,26 @@ std::size_t editDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+}  // namespace
+
+std::optional<std::string> nearestName(std::string_view word, std::span<const std::string> names, std::size_t limit) {
+  std::optional<std::string> nearest;
+  for (const std::string& name : names) {
+    if (word.size() > name.size() + limit || name.size() > word.size() + limit) continue;
+    const std::size_t distance = folded(word) == folded(name) ? 0 : editDistance(word, name);
+    if (distance == 0) return name;
+    if (distance > limit) continue;
+    nearest = name;
+    limit = distance - 1;
+  }
+  return nearest;
+}
+
 std::optional<std::string> misspeltName(std::string_view name, std::span<const std::string> names) {
   if (std::find(names.begin(), names.end(), name) != names.end()) return std::nullopt;
   // Short names that differ by two letters are often both real: num_layers and num_labels.
   const std::size_t length = name.substr(name.rfind('.') + 1).size();
-  std::size_t best = length >= 14 ? 3 : length >= 6 ? 2 : 1;
-  std::optional<std::string> meant;
-  for (const std::string& other : names) {
-    if (other.size() > name.size() + best || name.size() > other.size() + best) continue;
-    const std::size_t distance = folded(name) == folded(other) ? 0 : editDistance(name, other);
-    if (distance >= best) continue;
-    best = distance;
-    meant = other;
-  }
-  return meant;
+  return nearestName(name, names, length >= 14 ? 2 : length >= 6 ? 1 : 0);
 }
 
 }  // namespace crossdock::tools

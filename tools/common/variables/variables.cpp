@@ -23,17 +23,12 @@ std::string inCapitals(std::string_view text) {
 }
 
 std::optional<std::string> nearestWithin(std::string_view name, std::size_t limit) {
-  const std::string wanted = inCapitals(name);
-  std::optional<std::string> nearest;
-  for (const auto& entry : knownNames()) {
-    if (wanted.size() > entry.first.size() + limit || entry.first.size() > wanted.size() + limit) continue;
-    const std::size_t distance = editDistance(wanted, entry.first);
-    if (distance > limit) continue;
-    nearest = entry.first;
-    if (distance == 0) break;
-    limit = distance - 1;
-  }
-  return nearest;
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> all;
+    for (const auto& entry : knownNames()) all.push_back(entry.first);
+    return all;
+  }();
+  return tools::nearestName(inCapitals(name), names, limit);
 }
 
 std::vector<std::string> sortedWords(std::string_view name) {

@@ -36,14 +36,11 @@ void readStages(ParallelLayout& layout, const Node& node) {
 }
 
 void requireBackend(const Node& node, std::string_view name) {
-  // Longer text is no misspelling, and would only take time.
-  const std::string_view start = name.substr(0, 32);
-  const std::string_view nearest = *std::min_element(kBackends.begin(), kBackends.end(), [&](auto a, auto b) {
-    return editDistance(start, a) < editDistance(start, b);
-  });
-  if (name == nearest) return;
-  node.reject(fmt::format("{} is not a flex backend; did you mean {}? The backends are {}", inQuotes(node.text()),
-                          nearest, joined(std::vector<std::string>(kBackends.begin(), kBackends.end()), ", ")));
+  const std::vector<std::string> backends(kBackends.begin(), kBackends.end());
+  if (std::ranges::find(backends, name) != backends.end()) return;
+  const auto nearest = nearestName(name, backends, 3);
+  node.reject(fmt::format("{} is not a flex backend{} The backends are {}", inQuotes(node.text()),
+                          nearest ? "; did you mean " + *nearest + "?" : ".", joined(backends, ", ")));
 }
 
 void readField(ParallelLayout& layout, const Recipe& recipe, const FieldInfo& info) {
