@@ -80,12 +80,13 @@ Finished runProcess(Invocation invocation) {
   if (child < 0) hooks::throwSystemError("starting " + invocation.words[0]);
   setpgid(child, child);  // On both sides, so that it holds whichever runs first.
   if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    prctl(PR_SET_PDEATHSIG, invocation.stopSignal);
     dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
     dup2(output.fd, STDOUT_FILENO);
     dup2(output.fd, STDERR_FILENO);
     dup2(answers.fd, target);
-    execvpe(argv[0], argv.data(), envp.data());
+    // execvpe would give a file that is no program to the shell.
+    (std::strchr(argv[0], '/') != nullptr ? execve : execvpe)(argv[0], argv.data(), envp.data());
     const auto cause = static_cast<char>(errno);
     _exit(static_cast<int>(write(startError.fd, &cause, 1)));
   }
@@ -100,7 +101,7 @@ Finished runProcess(Invocation invocation) {
     if (invocation.secondsPerAnswer && std::exchange(answered, size) != size) since = hooks::Clock::now();
     return flooded() || hooks::toSeconds(hooks::Clock::now() - since) > invocation.seconds;
   });
-  if (finished.stopped) endGroup(child, SIGTERM, 5);  // Unlike a kill, this lets mpirun take its ranks with it.
+  if (finished.stopped) endGroup(child, invocation.stopSignal, 5);
   if (finished.stopped || !invocation.mayLeaveDaemons) endGroup(child, SIGKILL, 1);
   waitpid(child, nullptr, WNOHANG);  // A process that is stuck in a driver cannot be killed, and is left behind.
   std::signal(SIGCHLD, disposition);

@@ -4,6 +4,7 @@
 
 #include <unistd.h>
 
+#include <csignal>
 #include <map>
 #include <string>
 #include <string_view>
@@ -20,6 +21,7 @@ struct Invocation {
   int answerDescriptor = STDOUT_FILENO;  ///< Where the program writes what it was started for.
   bool secondsPerAnswer = false;         ///< The clock starts again whenever it writes there.
   bool mayLeaveDaemons = false;          ///< What it starts may live on, unless it had to be stopped.
+  int stopSignal = SIGKILL;              ///< Any other is followed by a kill five seconds later.
 };
 
 struct Finished {

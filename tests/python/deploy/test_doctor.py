@@ -120,7 +120,7 @@ def test_p6_an_image_that_lacks_something_fails(install, changes, message):
 
 
 def test_an_import_that_hangs_is_given_up(install):
-    python = install(OURS | {"slow.py": "import time; time.sleep(600)"})
+    python = install(OURS | {"slow.py": "import signal, time; signal.signal(15, signal.SIG_IGN); time.sleep(4)"})
     _, errors = findings("--python", python, "--import", "slow", "--import-timeout", "1", status=1)
     assert "did not finish within 1 s" in errors[0]
 

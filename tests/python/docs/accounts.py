@@ -70,6 +70,7 @@ COMMANDS = {
     r"make fuzz": RunBy("tests/fuzz/CMakeLists.txt", "add_test"),
     r"(make bench( |$)|bench/run.py)": RunBy(".ci/run", "bench/run.py --smoke"),
     r"scripts/install-packages": RunBy(".ci/run", "scripts/install-packages build"),
+    r"python3 -m venv ": RunBy("scripts/python-env", "-m venv"),
     r"pip install '?\.": RunBy("scripts/test-wheel", "git+file://$root"),
     r"cmake --install": RunBy("tests/package/run", '--install "$build" --prefix'),
     r"(?s)for run in .*--deterministic": RunBy(_GATE, "def test_two_long_deterministic_runs_agree"),

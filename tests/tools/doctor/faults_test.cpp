@@ -137,6 +137,7 @@ constexpr Case kMachine[] = {
 
 constexpr Case kVariables[] = {
     {"Inert", "", "OFI_NCCL_GIN_MAX_REQUESTS=512", "warning inert-variables: OFI_NCCL_GIN_MAX_REQUESTS=512 has no effect"},
+    {"PartOfAFrameworksName", "", "^nvshmem | --load @/runpath/lib/libframework.so | NCCL_HIGH_PRIORITY=1", "warning unknown-variables: NCCL_HIGH_PRIORITY"},
     {"Misspelt", "", "NCCL_SOCKET_IFNAMES=eth0", "warning unknown-variables: NCCL_SOCKET_IFNAMES * did you mean NCCL_SOCKET_IFNAME?"},
     {"NamesThatTheLibrariesHold", "", "NCCL_ONLY_IN_THIS_BUILD=1 | FI_VERBS_IFACE=eth0"},
     {"NameThatLibfabricLacks", "", "FI_VERBS_FACE=eth0", "warning unknown-variables: FI_VERBS_FACE"},

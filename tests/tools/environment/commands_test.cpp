@@ -163,6 +163,22 @@ TEST(Source, ALongOutputKeepsItsEndAndShowsNoPartOfASecret) {
   EXPECT_TRUE(contains(run("env --source " + TempFile("seq 100000").path()).err, "99999\n  100000\n"));
 }
 
+TEST(Source, NeedsNoShellInThePath) {
+  const TempFile script("export NCCL_DEBUG=INFO");
+  EXPECT_EQ(run("env --json --source " + script.path(), {{"PATH", "/nowhere"}}).at("/variables/NCCL_DEBUG/value"),
+            "INFO");
+}
+
+TEST(Source, AScriptEndsWithTheProgramThoughItTrapsSignals) {
+  const TempFile started;
+  const TempFile script("trap '' TERM; echo $$ >" + started.path() + "; exec sleep 600");
+  Program program("env --source " + script.path());
+  ASSERT_TRUE(eventually([&] { return started.read().ends_with('\n'); }));
+  kill(program.pid(), SIGKILL);
+  EXPECT_TRUE(
+      eventually([&] { return !std::filesystem::exists(fmt::format("/proc/{}/exe", std::stoi(started.read()))); }));
+}
+
 TEST(Source, ADaemonThatAScriptStartsLivesOnAndKeepsNobodyWaiting) {
   const TempFile script("sleep 600 & export DAEMON=$!");
   const pid_t daemon = std::stoi(run("run --source " + script.path() + " -- printenv DAEMON").out);

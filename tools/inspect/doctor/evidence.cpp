@@ -65,7 +65,10 @@ Needs needsOf(const Evidence& evidence) {
 InstalledReaders readersOf(const Libraries& libraries) {
   InstalledReaders readers;
   for (const Library& library : libraries.all) {
-    if (!library.loaded() || !library.file) continue;
+    // Other libraries hold such names as parts of their own, as PyTorch does TORCH_NCCL_HIGH_PRIORITY.
+    const bool readsThem =
+        library.role == Role::kNccl || library.role == Role::kNetPlugin || library.role == Role::kGinPlugin;
+    if (!readsThem || !library.loaded() || !library.file) continue;
     const Reader reader = library.role == Role::kNccl ? Reader::kNccl
                           : library.isOfiPlugin()     ? Reader::kOfiPlugin
                                                       : Reader::kOther;

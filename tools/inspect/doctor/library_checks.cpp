@@ -7,6 +7,9 @@
 namespace crossdock::tools::doctor {
 namespace {
 
+/// A library loads without its section table, but we then see nothing of it.
+bool hasSymbols(const Library& library) { return library.file && !library.file->exports.empty(); }
+
 std::string describe(const Copy& copy) {
   return fmt::format("{}{} ({})", copy.version ? copy.version->text() + " at " : "", copy.path, copy.via);
 }
@@ -153,7 +156,7 @@ void checkSymbols(const Evidence& evidence, Result& result) {
   for (const Library& library : evidence.libraries.all) {
     if (const std::string symbol = missingSymbol(library); !symbol.empty()) explainSymbol(library, symbol, result);
     if (!library.loaded()) continue;
-    if (!library.file) {
+    if (!hasSymbols(library)) {
       result.leaveOpen(fmt::format("the symbols of {} cannot be read", library.taken.path),
                        "use a build that keeps its section table");
       continue;
@@ -221,7 +224,7 @@ void checkDependencies(const Evidence& evidence, Result& result) {
   constexpr std::array kRuntime{"libc.",     "libm.",      "libdl.",     "librt.", "libpthread.",
                                 "libgcc_s.", "libstdc++.", "libatomic.", "ld-"};
   for (const Library& library : evidence.libraries.all) {
-    if (!library.file) continue;
+    if (!hasSymbols(library)) continue;
     std::vector<std::string> names;
     for (const Link& link : library.links) {
       if (std::ranges::any_of(kRuntime, [&](const char* start) { return link.soname.starts_with(start); })) continue;

@@ -90,7 +90,9 @@ std::string withoutSecrets(const std::string& output, const std::vector<Environm
 
 ScriptResult sourceScript(const std::string& path, const Environment& environment, double seconds) {
   requireUnixText(path);
-  const Finished shell = runProcess({.words = {"bash", "--noprofile", "--norc", "-c", driverFor(path)},
+  // A job's PATH may lack the system's folders.
+  const char* bash = access("/bin/bash", X_OK) == 0 ? "/bin/bash" : "bash";
+  const Finished shell = runProcess({.words = {bash, "--noprofile", "--norc", "-c", driverFor(path)},
                                      .seconds = seconds,
                                      .environment = environment,
                                      .answerDescriptor = kDumpDescriptor,

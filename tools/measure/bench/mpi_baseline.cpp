@@ -65,7 +65,8 @@ std::vector<std::string> mpiCommandFor(const std::string& program, const Workloa
 
 /// Returns mpirun's standard output, or throws kUnavailable.
 std::string runMpi(std::vector<std::string> words, double limitSeconds) {
-  const Finished mpirun = runProcess({std::move(words), limitSeconds});
+  // Unlike a kill, this signal lets mpirun take its ranks with it.
+  const Finished mpirun = runProcess({.words = std::move(words), .seconds = limitSeconds, .stopSignal = SIGTERM});
   if (mpirun.succeeded) return mpirun.answers;
   std::vector<std::string> lines = splitList(mpirun.output, '\n');
   std::erase_if(lines, [](const std::string& line) { return folded(line).empty(); });

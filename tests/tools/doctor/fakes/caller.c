@@ -2,3 +2,4 @@
 
 void CALLED(void);
 void call(void) { CALLED(); }
+const char* variable(void) { return "TORCH_NCCL_HIGH_PRIORITY"; }
