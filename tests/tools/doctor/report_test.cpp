@@ -175,7 +175,7 @@ TEST(Doctor, ALibraryWithoutItsSectionTableIsUnverifiedAndNoStub) {
   const std::string copy = site.root() + "/libfabric.so.1";
   std::filesystem::copy_file(site.expand("@/fabric/lib/libfabric.so.1"), copy);
   std::filesystem::resize_file(copy, std::filesystem::file_size(copy) - 100);
-  const Ended ended = site.change("LD_LIBRARY_PATH=~").examine();
+  const Ended ended = site.change("CROSSDOCK_LIBFABRIC=" + copy).examine();
   EXPECT_EQ(ended.exit, 2) << ended.out;
   EXPECT_TRUE(anyMatches(findingsIn(ended), "unverified symbols: * cannot be read"));
 }
