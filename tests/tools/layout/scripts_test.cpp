@@ -49,6 +49,12 @@ TEST(Shell, ExpandsWordsAsBashDoes) {
           R"(for i in 1 2 3 4; do [ $i = 2 ] && continue; ((i == 4)) && break; S+=$i; done; launch -l $S $i)",
           R"(M=a-3B; [[ $M == *-[0-9]B && ! ($M == "*B" || -z $M) ]] && X=1; case $M in b|a*) Y=2;; *) Y=3; esac
               launch -m $X $Y)",
+          R"(A=1; export A=2 B=$A; f() { local A=3 C=$A; local A; launch -d $A $B $C; }; f; declare -a L; launch -l $L)",
+          R"(P=a/b/c; launch -p ${P::1} ${P//\//_} $(expr 2 \* 3); IFS=$'\n\t'; S='1 2'; launch -s $S)",
+          "A=$(cat <<E\n-a 1\nE\n); read -r -d '' B <<E\n -b 2\nE\nlaunch $A $B $(cat <<<'-c')",
+          R"(X=-a N=4; [ "$X" = -a ] && [[ N -eq 4 ]] && A=1; (return 0 2>/dev/null) || B=2; launch -t $A $B)",
+          R"(IFS=, read -ra A <<<1,,2; read -r -a B <<<"${NONE:-}"; printf -v C '[%s]' 1; launch "${A[@]}" $(printf -- '-p\n') $C ${#B[@]})",
+          R"(exec {fd}>/dev/null; trap ': --ep 4' EXIT; launch -x)",
           "A=1\n: <<-'X'\n\tA=2 it's\n\tX\nB=$(: <<Y\n)\nY\n)\nlaunch -h $A",
       }) {
     EXPECT_EQ(wordsOf(text), printedByBash(text)) << text;
@@ -78,7 +84,7 @@ class RandomScript {
     const std::string x = value();
     if (depth == 0 || random_() % 3 == 0) {
       return pick({v + '=' + x, "((" + v + " *= 2))", "let " + v + "+=1", "export " + v + '=' + x,
-                   "eval " + v + '=' + x, "read " + v + " <<<7", "printf -v " + v + " 8", v + '=' + x + " true",
+                   "eval " + v + '=' + x, "read " + v + " <<<7", "printf -v " + v + " %d 8", v + '=' + x + " true",
                    ": <<E\n" + v + "=9\nE"});
     }
     const std::string test = condition();
@@ -88,7 +94,7 @@ class RandomScript {
     return pick({fmt::format("if {}; then\n{}else\n{}fi", test, body, other),
                  fmt::format("{} && {{\n{}:; }} || {{\n{}}}", test, body, other),
                  fmt::format("for i in 1 2; do\n{}{} && {}\n{}done", body, test, pick({"break", "continue"}), other),
-                 fmt::format("for i in $(printf '1 2 3'); do\n{}done", body),
+                 fmt::format("for i in $(printf '%d ' 1 2 3); do\n{}done", body),
                  fmt::format("case ${} in 1|3)\n{};;\n*)\n{}esac", v, body, other), fmt::format("(\n{})", body),
                  fmt::format("unused() {{\n{}}}", body),
                  fmt::format("{0}() {{\nlocal {1}=$1\n{2}{3} && return\n{4}}}\n{0} {5}", f, v, body, test, other, x)});
@@ -134,6 +140,10 @@ TEST(Shell, BrokenAndEndlessScriptsNameTheirLine) {
                                {"declare -n A=B", "`declare -n` is not read"},
                                {"f() { local A; declare -g A=1; }; f", "past the local A"},
                                {doubling, "expand to more than"},
+                               {"A='a '; for i in $(seq 17); do A=$A$A; done; x $A", "more than 65536 words"},
+                               {"IFS=$(seq 99); x", "IFS is too long"},
+                               {"shopt -s lastpipe", "is not read"},
+                               {"A=\u201c--tp 2\u201d", "curly quotes"},
                                {"f() { f; }; f", "nest too deeply"},
                                {"A='eval $A'; eval $A", "nest too deeply"},
                                {std::string(100, '(') + " a", "never closed"},
@@ -163,6 +173,11 @@ TEST(Script, OnlyWhatCanChangeTheLayoutHasToBeSettled) {
            {"while getopts e: o; do EP=$OPTARG; done; while [ $# -gt 0 ]; do EP=$1; shift; done", "2"},
            {"python convert.py --ep 1; python -m sglang.launch_server --tp 8; srun --nodes 1 date", "2"},
            {"unset EP; : <<END >$((N = 2))\n${EP:=4}\nEND\n((EP *= N))", "8"},
+           {"if [ -z \"$DATA\" ]; then echo usage; exit; fi", "2"},
+           {"while true; do x.py --tp 1 --ep 2 && break; done", "2"},
+           {"A='--ep 4'; [ -f x ] && A+='\n--lr 1'; ARGS+=($A)", "4"},
+           {"(set -a); X=4; EP=$(bash -c 'x.py --tp 1 --ep ${X:-2}'); EP=2", "2"},
+           {"bash -s 2 <<'E'\nx.py --tp 1 --ep ${1:-4}\nE  ", "2"},
            {"DATA=<where the data is>/text", "2"},
        }) {
     const Ended ended = withMiddle(middle);
@@ -175,17 +190,21 @@ TEST(Script, OnlyWhatCanChangeTheLayoutHasToBeSettled) {
         "if [ $SIZE = big ] && [ $OTHER = 1 ]; then EP=4; fi", "case $OTHER in a) EP=4;; esac",
         "while read a; do ARGS+=(model.context_parallel_size=2); done", "if [ -f x ]; then unset EP; fi",
         "f() { [ -f x ] && return; EP=4; }; f", "if [ -f x ]; then f() { EP=4; }; fi; f",
-        "K=tensor; [ -f x ] && K=expert; ARGS=(--$K-model-parallel-size 2)",
+        "K=tensor; [ -f x ] && K=expert; ARGS=(--$K-model-parallel-size 2)", "[ -n \"$HOME\" ] && EP=4",
+        "declare -F f || EP=4", "false | true || EP=4", "[ -f x ] && C='export EP=4; date'; eval $C",
         "A=2 B=2; while ping x; do EP=$A; A=$B; B=4; done"}) {
     SCOPED_TRACE(middle);
     expectBadInput(withMiddle(middle), "depends on the branch or loop on line 4");
   }
   for (const char* middle :
-       {"read EP", "read -raEP", "a=0; declare -A M; M[a]=4; EP=${M[a]}", "mapfile -t ARGS <flags", "printf -v EP %d 4",
-        "((EP <<= 1))", "EP=$(nproc)", "eval EP=$(nproc)", "ARGS+=($(<flags))", "set -- -e 4; getopts e: EP"}) {
+       {"read EP", "read; EP=${REPLY:-4}", "A=({1..4}); EP=${#A[@]}", "readonly EP; EP=4", "read -raEP",
+        "a=0; declare -A M; M[a]=4; EP=${M[a]}", "mapfile -t ARGS <flags", "printf -v EP %d 4", "((EP <<= 1))",
+        "EP=$(nproc)", "eval EP=$(nproc)", "ARGS+=($(<flags))", "set -- -e 4; getopts e: EP"}) {
     SCOPED_TRACE(middle);
     expectBadInput(withMiddle(middle), "depends on the command on line 4");
   }
+  expectBadInput(withMiddle("f() { [ -f x ] && local EP; EP=4; }; f"), "depends on the branches of f");
+  expectBadInput(withMiddle("use_a() { EP=4; }; use_$2"), "line 4: only a run could settle which function");
   expectBadInput(withMiddle("EP=$2"), "line 5: --ep depends on $2, which the script does not set");
   expectBadInput(withMiddle("case $SIZE in small) ;; *) exit 1; esac"), "line 4: the script fails here");
   expectBadInput(withMiddle("x.py --tp 1 --ep 4"), "line 5: this launch differs in expert_model_parallel_size");
@@ -197,6 +216,17 @@ TEST(Script, WhatHasNoDefaultMayStayUnknown) {
   EXPECT_EQ(valuesOf(ended, {"exit_code", "world", "gbs", "ep"}), "0 null null 2");
   EXPECT_TRUE(contains(ended.at("/notes/0"), "--world"));
   EXPECT_TRUE(contains(ended.at("/notes/1"), "--global-batch-size is unknown"));
+  EXPECT_EQ(valuesOf(layoutOf("B=1; [ -f x ] && B=2; x.py --ep 2 --micro-batch-size $B"), {"ep", "mbs"}), "2 null");
+}
+
+TEST(Script, SlurmGivesTheNodesThatTheScriptAsksFor) {
+  const std::string launch = "\ntorchrun --nnodes ${SLURM_NNODES:-1} --nproc-per-node 8 x.py --ep 2\n";
+  for (const auto& [head, world] : Cases{{"#SBATCH --nodes=2", "16"},
+                                         {"#SBATCH -p a -N 3 # all", "24"},
+                                         {"#SBATCH --nodes=2-4", "null"},
+                                         {"sbatch -N 4 <<'E'", "null"}}) {
+    EXPECT_EQ(layoutOf(head + launch).at("/world"), world) << head;
+  }
 }
 
 TEST(Script, FollowsTheFilesThatItSourcesOrStarts) {
@@ -223,6 +253,7 @@ TEST(Script, FollowsTheFilesThatItSourcesOrStarts) {
                      {"world", "tp", "ep", "cp"}),
             "8 1 4 2");
   EXPECT_EQ(layoutOfJob("C='cd x; y.py --ep 4'\nsbatch <<END\nsrun -c 8 bash -xc \"$C\"\nEND").at("/ep"), "4");
+  EXPECT_EQ(layoutOfJob("ssh host 'EP=4 bash inner.sh'").at("/ep"), "4");
   EXPECT_TRUE(contains(layoutOfJob("bash gone.sh --ep 2").at("/assumed"), "\"tp\""));
   folder.write("jobs/picky.sh", "\n[ $EP = 8 ] || exit 1\nx.py --ep $EP");
   expectBadInput(layoutOfJob("EP=4 ./picky.sh"), "picky.sh, line 2: the script fails here");
@@ -235,6 +266,33 @@ TEST(Script, ALineWithoutItsBackslashCountsOnlyInAPaste) {
   const Ended script = layoutOf("#!/bin/bash\n" + text);
   EXPECT_EQ(script.at("/cp"), "1");
   EXPECT_TRUE(contains(script.at("/notes/0"), "line 3: no backslash"));
+}
+
+TEST(Script, ALineFromATerminalReadsLikeTheScript) {
+  EXPECT_EQ(valuesOf(layoutOf("$ torchrun --nnode 2 --nproc 4 x.py \\\n> --ep 2 \\\n> log"), {"world", "ep"}), "8 2");
+  EXPECT_EQ(layoutOf("PET_NNODES=2 torchrun --nproc-per-node 4 x.py --ep 2").at("/world"), "null");
+  EXPECT_EQ(layoutOf("x \\ actor_rollout_ref.actor.megatron={context_parallel_size:2}").at("/cp"), "2");
+  expectBadInput(layoutOf("x.py --ep 2 --yaml-cfg a.yaml"), "--yaml-cfg takes the place");
+  expectBadInput(layoutOf("x.py --num-experts 8 --llm-ep 4"), "--llm-ep takes the place");
+}
+
+TEST(Script, DenseLayersSendNothing) {
+  const std::string line =
+      "x.py --ep 4 --num-experts 8 --global-batch-size 8 --seq-length 64 --hidden-size 64 --num-layers ";
+  const std::string two = layoutOf(line + "2").at("/traffic");
+  EXPECT_NE(layoutOf(line + "4").at("/traffic"), two);
+  for (const char* pattern : {"2", "[0,1,0,1]", "'([0]*2 + [1]*2)'"}) {
+    EXPECT_EQ(layoutOf(line + "4 --moe-layer-freq " + pattern).at("/traffic"), two) << pattern;
+  }
+  EXPECT_TRUE(contains(layoutOf(line + "4 --moe-layer-freq $F").at("/notes/0"), "may count dense layers"));
+}
+
+TEST(Script, MessagesLeaveOutTheArgumentsOfCommands) {
+  for (const std::string text : {"x.py --ep 2 $(get --key sesame)", "x.py --ep 2 ${A/a/sesame}", ". <(get sesame)",
+                                 "bash https://me:sesame@host/a.sh", "ssh host 'KEY=sesame bash a.sh'"}) {
+    const Ended ended = layoutOf(text + "\nx.py --ep 2");
+    EXPECT_EQ(occurrences(ended.out + ended.err, "sesame"), 0) << text;
+  }
 }
 
 TEST(Script, VariablesCountAsTheLaunchGetsThem) {

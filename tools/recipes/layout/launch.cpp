@@ -68,13 +68,18 @@ void mendLines(Script& script, bool isPasted) {
 void readVerl(Recipe& recipe, LaunchLine& line, const Place& place) {
   const std::vector<std::string> known = knownPaths(recipe.dialect);
   for (const Node& word : line.overrides) {
-    const std::string text = withoutMarks(word.text());
+    std::string text = withoutMarks(word.text());
     const std::string key(pathOf(text));
+    const bool isSection = mentions(text, "={") && std::ranges::any_of(known, [&](const std::string& path) {
+                             return path.starts_with(key + '.');
+                           });
+    // Unlike YAML, Hydra needs no blank after a colon.
+    if (isSection) text = joined(splitList(text, ':'), ": ");
     const bool matters = std::ranges::count(known, key) > 0;
     if (!isKnown(word.text().substr(0, word.text().find('='))) && mentions(key, "megatron")) requireSettled(word, key);
     if (matters && !isSettled(word, key, recipe.dialect, key, recipe.notes)) {
       setPath(recipe.config, key, {Node::Kind::kNull, "", word.place()});
-    } else if (matters || text.starts_with('~') || (key.ends_with("transformer_config") && mentions(text, "={"))) {
+    } else if (matters || text.starts_with('~') || isSection) {
       requireSettled(word, key);
       forceOverride(recipe.config, text, word.place());
     } else if (key.starts_with("ray_kwargs.") && mentions(key, ".env_vars.")) {

@@ -88,10 +88,11 @@ class FlagReader {
       } else if (text.starts_with('-') && knownFlags().contains(flagOf(name.substr(1))) && name.size() > 3) {
         word.reject(fmt::format("{} needs two dashes", name));
       }
-      afterFlag = false;
+      afterFlag = text.size() == 2 && text.starts_with('-');
     }
     // Unless told otherwise, torchrun starts one node.
-    if (torchrun_ && line_.config.findPath("cluster.num_nodes") == nullptr) {
+    if (torchrun_ && line_.config.findPath("env_vars.PET_NNODES") == nullptr &&
+        line_.config.findPath("cluster.num_nodes") == nullptr) {
       setPath(line_.config, "cluster.num_nodes", {Node::Kind::kNumber, "1", Place::of("torchrun's default")});
     }
     return std::move(line_);
@@ -143,6 +144,11 @@ class FlagReader {
     const std::string_view marks = std::string_view(word.text()).substr(0, equals).substr(name.size());
     if (!marks.empty() && !isOnly(Doubt::Kind::kBranch, marks) && name.size() == 2) requireSettled(word, "this flag");
 
+    // torchrun takes the start of a flag for all of it.
+    if (name == "--nnode" || name == "--nproc") name += name == "--nnode" ? "s" : "-per-node";
+    if (name == "--yaml-cfg" || name == "--llm-tp" || name == "--llm-pp" || name == "--llm-ep") {
+      word.reject(name + " takes the place of Megatron's flags for a layout, and is not read");
+    }
     const bool negated = name.starts_with("--no-") && knownFlags().contains(flagOf(name.substr(5)));
     if (negated) name = flagOf(name.substr(5));
     const Place place = word.place().line > 0 ? word.place() : Place::of(name);
@@ -154,6 +160,10 @@ class FlagReader {
     };
     if (name == "--config-name" || name == "--train-backend") {
       (name == "--config-name" ? line_.configName : line_.backend) = valueOf(false);
+      return true;
+    }
+    if (name == "--moe-layer-freq") {
+      setPath(line_.config, kLayerPatternPath, valueOf(false));
       return true;
     }
     const auto match = knownFlags().find(name);
@@ -210,7 +220,8 @@ std::vector<Node> separated(std::span<const Node> words) {
     for (std::size_t at = 0; (at = text.find(kNoBreakSpace, at)) != std::string::npos;) text.replace(at, 2, "  ");
     std::ranges::replace_if(
         text, [](char c) { return c == '\n' || c == '\t' || c == '\r'; }, ' ');
-    const bool several = text.find(" --") != std::string::npos || dependsOnBranch(text) ||
+    const bool several = text.find(" --") != std::string::npos ||
+                         (text.starts_with(' ') && isOverride(trimmed(text))) || dependsOnBranch(text) ||
                          (withPlainDashes(text).starts_with("--") && text.find(' ') < text.find('='));
     for (const std::string& part : several ? splitList(text, ' ') : std::vector{word.text()}) {
       if (several && (part.empty() || part == "\\")) continue;
@@ -246,7 +257,7 @@ bool isSettled(const Node& word, std::string_view name, Dialect dialect, const s
   const bool isOptional = std::ranges::any_of(
       std::array{kNodes, kGpusPerNode, kGbs, kMbs, kSamples, kSequenceLength, kHidden, kExperts, kLayers, kHeads},
       [&](LayoutField field) { return std::ranges::count(pathsOf(field, dialect), path) > 0; });
-  if (!isOptional || doubt->kind == Doubt::Kind::kBranch) requireSettled(word, name);
+  if (!isOptional) requireSettled(word, name);
   notes.push_back(
       fmt::format("{}: {} is unknown, since it depends on {}", word.place().describe(), name, doubt->cause));
   return false;

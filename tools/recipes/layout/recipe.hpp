@@ -36,6 +36,9 @@ struct Recipe {
 /// Never runs code. Throws kInvalidArgument.
 [[nodiscard]] Recipe loadRecipe(const RecipeFlags& flags);
 
+/// Which layers have experts. It only scales the traffic, so it may be in doubt.
+inline constexpr std::string_view kLayerPatternPath = "flags.moe_layer_freq";
+
 inline constexpr int kMaxRecipeFiles = 32;
 inline constexpr std::size_t kMaxSectionKeys = 2048;
 

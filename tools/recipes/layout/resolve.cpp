@@ -142,6 +142,34 @@ void addModel(ParallelLayout& layout, Recipe& recipe, const Flag& flag) {
   }
 }
 
+/// The pattern is the distance between layers with experts, or a list such as [0]*3+[1]*58.
+void addDenseLayers(ParallelLayout& layout, Recipe& recipe) {
+  const Node* pattern = recipe.valueAt(kLayerPatternPath);
+  const std::int64_t layers = layout.number(kLayers);
+  if (pattern == nullptr || layers == 0) return;
+  std::string text = pattern->text();
+  std::erase_if(text, [](char c) { return std::string_view(" ()'\"\\").find(c) != std::string_view::npos; });
+  std::int64_t dense = 0;
+  std::int64_t sparse = 0;
+  for (const std::string& term : splitList(text, '+')) {
+    const std::string list = term.substr(0, term.find("]*"));
+    const std::int64_t times = list == term ? 1 : parseInteger(term.substr(list.size() + 2)).value_or(0);
+    if (!list.starts_with('[') || times < 0 || times > layers) continue;
+    dense += times * std::ranges::count(list, '0');
+    sparse += times * std::ranges::count(list, '1');
+  }
+  if (const std::int64_t step = parseInteger(text).value_or(0); step > 0) {
+    sparse = (layers - 1) / step + 1;
+    dense = layers - sparse;
+  }
+  if (dense + sparse != layers) {
+    recipe.notes.push_back(pattern->place().describe() +
+                           ": --moe-layer-freq is not read, so the traffic may count dense layers");
+  } else if (dense > 0) {
+    layout[kDenseLayers] = FieldValue::count(dense, pattern->place().describe());
+  }
+}
+
 void addVirtualStages(ParallelLayout& layout) {
   const std::int64_t pp = layout.number(kPp);
   const std::int64_t each = layout.number(kLayersPerVirtualStage);
@@ -244,6 +272,7 @@ ParallelLayout resolveLayout(Recipe& recipe, const RecipeFlags& flags, const Fla
     layout[kWorld] = FieldValue::count(world->integer(1, kMaxParallelSize), world->origin);
   }
   addModel(layout, recipe, flags.model);
+  addDenseLayers(layout, recipe);
   addDefaults(layout, recipe);
   addDomain(layout, recipe, hardware);
 

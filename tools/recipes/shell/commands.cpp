@@ -36,12 +36,28 @@ bool isDeclaration(std::string_view name) {
   return isOneOf(name, {"export", "declare", "typeset", "local", "readonly"});
 }
 
+/// What `printf` prints, if it has only "%s" and "\n" in its format, and uses that once.
+std::optional<std::string> formatted(std::span<const std::string> words) {
+  if (!words.empty() && words[0] == "--") words = words.subspan(1);
+  if (words.empty() || !std::ranges::all_of(words, isKnown)) return std::nullopt;
+  std::string text;
+  std::size_t used = 1;
+  for (std::string_view rest = words[0]; !rest.empty();) {
+    const bool isSpecial = rest[0] == '%' || rest[0] == '\\';
+    const bool isSlot = rest.starts_with("%s") && used < words.size();
+    if (isSpecial && !isSlot && !rest.starts_with("\\n")) return std::nullopt;
+    text += isSlot ? words[used++] : std::string(1, isSpecial ? '\n' : rest[0]);
+    rest.remove_prefix(isSpecial ? 2 : 1);
+  }
+  return used == words.size() ? std::optional(text) : std::nullopt;
+}
+
 }  // namespace
 
 void Shell::runSimple(const ShellCommand& command) {
   const auto first = std::ranges::find_if(command.words, [](const Node& word) { return !assignmentIn(word.text()); });
   if (first != command.words.end() && isDeclaration(first->text())) {
-    return declare(first->text(), std::span(first + 1, command.words.end()));
+    return declare(first->text(), {first + 1, command.words.end()});
   }
   std::vector<Node> words;
   for (const Node& word : std::span(first, command.words.end())) {
@@ -71,7 +87,8 @@ void Shell::runSimple(const ShellCommand& command) {
   if (words.empty()) return;
   Node input = command.input ? command.input->body : Node();
   if (!input.isNull() && command.input->expands) {
-    input = {input.kind(), joined(expand(input, Expansion::kString, Quoting::kDocument), ""), input.place()};
+    const Quoting quoting = command.input->isWord ? Quoting::kNone : Quoting::kDocument;
+    input = {input.kind(), joined(expand(input, Expansion::kString, quoting), ""), input.place()};
   }
   here_ = command.place;
   state_.succeeded = before;
@@ -83,8 +100,10 @@ void Shell::invoke(std::span<const Node> words, const Node& input) {
   const std::string& name = words[0].text();
   Words arguments;
   for (const Node& word : words.subspan(1)) arguments.push_back(word.text());
-  if (const auto function = state_.functions.find(withoutMarks(name.substr(0, name.find(' '))));
-      function != state_.functions.end()) {
+  const std::string stem = name.substr(0, name.find(kMarkStart));
+  if (const auto function = state_.functions.lower_bound(stem);
+      function != state_.functions.end() && !stem.empty() &&
+      (isKnown(name) ? function->first == name : function->first.starts_with(stem))) {
     const Function called = function->second;
     if (called.body == nullptr || !isKnown(name)) here_.reject("only a run could settle which function this calls");
     Saved locals;
@@ -93,11 +112,18 @@ void Shell::invoke(std::span<const Node> words, const Node& input) {
     store("@", arguments);
     const Action call = [&] { catching(returned_, [&] { run(*called.body); }); };
     branch(called.mayBeAbsent ? std::nullopt : Maybe(true), presumptions_, Place(here_), call, [] {});
+    for (auto& [local, global] : locals) {
+      if (local == "@" || !state_.isReached || state_.variables[local].isLocal) continue;
+      // Only some ways through the function made it local.
+      if (!global) global.emplace();
+      global->items = eitherOf(global->items, state_.variables[local].items,
+                               Doubt{Doubt::Kind::kBranch, "", "the branches of " + name}.mark());
+    }
     restore(locals);
     locals_ = outer;
     return;
   }
-  if (isOneOf(name, {"exec", "command", "builtin"}) && !arguments.empty() && !arguments[0].starts_with('-')) {
+  if (isOneOf(name, {"exec", "command", "builtin"}) && !arguments.empty() && arguments[0].find_first_of("-{") != 0) {
     if (isOneOf(arguments[0], {"exec", "command", "builtin"})) here_.reject(fmt::format("`{}` is given twice", name));
     invoke(words.subspan(1), input);
     if (name == "exec" && state_.isReached) leave(exited_);
@@ -105,17 +131,20 @@ void Shell::invoke(std::span<const Node> words, const Node& input) {
   }
   if (runFlowBuiltin(name, arguments)) return;
   state_.succeeded = true;
-  if (isDeclaration(name)) {
+  if (isDeclaration(stem)) {
     std::vector<Node> quoted;
     for (const std::string& text : arguments) quoted.emplace_back(Node::Kind::kString, shellQuoted(text), here_);
-    declare(name, quoted);
-  } else if (!runVariableBuiltin(name, arguments) && !runPrinter(name, arguments)) {
+    branch(
+        isKnown(name) ? Maybe(true) : std::nullopt, presumptions_, Place(here_), [&] { declare(stem, quoted); }, [] {});
+  } else if (!runVariableBuiltin(name, arguments, input) && !runPrinter(name, arguments)) {
     start(words, input);
   }
 }
 
 bool Shell::runFlowBuiltin(const std::string& name, const Words& arguments) {
-  if (name == "exit" || name == "return") {
+  if (name == "return" && locals_ == nullptr && state_.variables["0"].items == state_.variables["BASH_SOURCE"].items) {
+    state_.succeeded = false;  // This is how a script asks whether it is sourced.
+  } else if (name == "exit" || name == "return") {
     if (!arguments.empty()) state_.succeeded = isKnown(arguments[0]) ? Maybe(arguments[0] == "0") : std::nullopt;
     if (name == "return" || state_.succeeded != false) {
       leave(name == "return" ? returned_ : exited_);
@@ -133,8 +162,12 @@ bool Shell::runFlowBuiltin(const std::string& name, const Words& arguments) {
     state_.succeeded = name != "false";
   } else if (name == "source" || name == ".") {
     source(arguments);
-  } else if (name == "trap" && std::ranges::count(arguments, "DEBUG") > 0) {
-    noteUnread("what this `trap` does");
+  } else if (name == "trap") {
+    if (std::ranges::count(arguments, "DEBUG") > 0) noteUnread("what this `trap` does");
+  } else if (name == "shopt") {
+    for (const std::string& option : arguments) {
+      if (isOneOf(option, {"nocasematch", "lastpipe"})) here_.reject(fmt::format("`shopt {}` is not read", option));
+    }
   } else if (name == "eval") {
     const std::string text = joined(arguments, " ");
     const std::string_view program = trimmed(text).substr(0, trimmed(text).find_first_of(" ="));
@@ -146,14 +179,15 @@ bool Shell::runFlowBuiltin(const std::string& name, const Words& arguments) {
   return true;
 }
 
-bool Shell::runVariableBuiltin(const std::string& name, const Words& arguments) {
+bool Shell::runVariableBuiltin(const std::string& name, const Words& arguments, const Node& input) {
   Words& given = state_.variables["@"].items;
+  const std::string options = joined(std::span(arguments).first(std::max<std::size_t>(arguments.size(), 1) - 1), " ");
   if (name == "unset") {
     for (const std::string& target : arguments) {
       if (arguments[0] == "-f") {
         state_.functions.erase(target);
       } else if (isVariableName(target)) {
-        state_.variables[target] = {.place = here_};
+        state_.variables[target] = {.place = here_, .isLocal = state_.variables[target].isLocal};
       } else if (!target.starts_with('-')) {
         storeUnknown(target);
       }
@@ -163,6 +197,7 @@ bool Shell::runVariableBuiltin(const std::string& name, const Words& arguments) 
     state_.succeeded = std::nullopt;
   } else if (name == "shift") {
     const auto count = arguments.empty() ? 1 : parseInteger(arguments[0]).value_or(-1);
+    charge(4 * given.size());
     state_.succeeded = count <= std::ssize(given);
     const auto end = given.begin() + (count >= 0 && count <= std::ssize(given) ? count : 0);
     if (count < 0 || std::any_of(given.begin(), end, dependsOnBranch)) {
@@ -176,12 +211,19 @@ bool Shell::runVariableBuiltin(const std::string& name, const Words& arguments) 
     for (; word != arguments.end() && *word != "--" && word->find_first_of("-+") == 0; ++word) {
       const bool isOn = word->starts_with('-');
       const bool isNamed = word->ends_with('o') && word + 1 != arguments.end();
-      if (word->find('a') != std::string::npos || (isNamed && word[1] == "allexport")) exportsAll_ = isOn;
+      if (word->find('a') != std::string::npos || (isNamed && word[1] == "allexport")) state_.exportsAll = isOn;
       if (isNamed) ++word;
     }
     if (word != arguments.end()) given.assign(word + (*word == "--" ? 1 : 0), arguments.end());
   } else if (name == "getopts" && given.empty() && arguments.size() == 2) {
     state_.succeeded = false;
+  } else if (name == "read" && !input.isNull() && isOneOf(options, {"-r -d ", "-rd ", "-d  -r"})) {
+    store(arguments.back(), {std::string(trimmed(input.text()))});
+    state_.succeeded = false;
+  } else if (name == "read" && !input.isNull() && isOneOf(options, {"-r -a", "-ra"}) &&
+             isVariableName(arguments.back())) {
+    store(arguments.back(), {input.text().substr(0, input.text().find('\n'))});
+    store(arguments.back(), expand({Node::Kind::kString, '$' + arguments.back(), here_}, Expansion::kFields));
   } else if (isOneOf(name, {"read", "mapfile", "readarray", "getopts"})) {
     // An option's value may pass for a name, which only doubts too much.
     for (const std::string& target : arguments) {
@@ -191,6 +233,8 @@ bool Shell::runVariableBuiltin(const std::string& name, const Words& arguments) 
     state_.succeeded = std::nullopt;
   } else if (name == "printf" && arguments.size() > 1 && arguments[0] == "-v") {
     storeUnknown(arguments[1]);
+    const auto text = formatted(std::span(arguments).subspan(2));
+    if (text && isVariableName(arguments[1])) store(arguments[1], {*text});
   } else if (name == "cd" || name == "pushd" || name == "popd") {
     const std::string target = arguments.empty() || arguments.back() == "-" ? unknown("$PWD") : arguments.back();
     const bool isWhole = target.starts_with('/') || target.starts_with(kMarkStart);
@@ -210,7 +254,11 @@ bool Shell::runPrinter(const std::string& name, const Words& arguments) {
     const std::string text = joined(std::span(arguments).subspan(endsLine ? 0 : 1), " ") + (endsLine ? "\n" : "");
     print(!arguments.empty() && isOneOf(arguments[0], {"-e", "-E", "-en", "-ne"}) ? unknown(substitution_) : text);
   } else if (name == "printf") {
-    print(unknown(substitution_));
+    print(formatted(arguments).value_or(unknown(substitution_)));
+  } else if (const std::string sum = joined(arguments, " ");
+             name == "expr" && sum.find_first_not_of("0123456789 +-*/%()") == std::string::npos) {
+    print(calculate(sum) + '\n');
+    state_.succeeded = std::nullopt;
   } else if (name == "pwd") {
     print(joined(valueOf("PWD", "", "$PWD"), "") + '\n');
   } else if (isOnePath && name == "dirname") {
@@ -236,7 +284,15 @@ bool Shell::runPrinter(const std::string& name, const Words& arguments) {
   return true;
 }
 
-void Shell::declare(const std::string& builtin, std::span<const Node> words) {
+void Shell::declare(const std::string& builtin, std::vector<Node> words) {
+  // All are expanded before any is assigned.
+  for (Node& word : words) {
+    const auto given = assignmentIn(word.text());
+    if (!given || given->value.starts_with('(')) continue;
+    here_ = word.place();
+    const std::string target = word.text().substr(0, word.text().size() - given->value.size());
+    word = {word.kind(), target + shellQuoted(expandString(given->value)), word.place()};
+  }
   std::string options;
   const auto has = [&](char option) { return options.find(option) != std::string::npos; };
   const auto saved = [&] { return builtin == "export" || builtin == "readonly" || has('g') ? nullptr : locals_; };
@@ -248,6 +304,7 @@ void Shell::declare(const std::string& builtin, std::span<const Node> words) {
     variable.isLocal = variable.isLocal || saved() != nullptr;
     if (has('g') && variable.isLocal) here_.reject(fmt::format("`{} -g` past the local {} is not read", builtin, name));
     if (has('i') && variable.items.size() == 1) store(name, Words(variable.items));
+    variable.isReadOnly = variable.isReadOnly || builtin == "readonly" || has('r');
   };
   for (const Node& word : words) {
     if (assignmentIn(word.text())) {
@@ -256,25 +313,26 @@ void Shell::declare(const std::string& builtin, std::span<const Node> words) {
     }
     for (const std::string& text : expand(word, Expansion::kFields)) {
       const std::string name = text.substr(0, text.find('='));
-      if (text.starts_with('-')) {
+      if (text.find_first_of("-+") == 0) {
         options += text;
-        if (has('l') || has('u') || (has('n') && builtin != "export")) {
+        if (has('+') || has('l') || has('u') || (has('n') && builtin != "export")) {
           word.reject(fmt::format("`{} {}` is not read; set the variable itself", builtin, withoutMarks(text)));
         }
       } else if (!isVariableName(name)) {
         storeUnknown(name);
       } else if (!has('f') && !has('F') && !has('p')) {
-        if (saved() != nullptr) save(*saved(), name);
+        const bool isFresh = saved() != nullptr && !(saved()->contains(name) && state_.variables[name].isLocal);
+        if (isFresh) save(*saved(), name);
         if (name != text) {
           store(name, {text.substr(name.size() + 1)});
-        } else if (saved() != nullptr || !state_.variables.contains(name)) {
-          store(name, saved() != nullptr ? Words{} : valueOf(name, "", '$' + name));
+        } else if (isFresh || !state_.variables.contains(name)) {
+          store(name, isFresh || has('a') ? Words{} : valueOf(name, "", '$' + name));
         }
         describe(name);
       }
     }
   }
-  state_.succeeded = true;
+  state_.succeeded = has('f') || has('F') || has('p') ? std::nullopt : Maybe(true);
 }
 
 std::string Shell::assign(const Node& word, Saved* saved) {
@@ -317,9 +375,11 @@ void Shell::store(const std::string& name, Words items) {
     state_.variables[name].isInteger = true;
   }
   Variable& variable = state_.variables[name];
-  variable.items = std::move(items);
+  // Bash would keep the value, and drop the rest of the command.
+  const bool isRefused = variable.isReadOnly && !variable.isLocal && variable.items != items;
+  variable.items = isRefused ? Words{unknown('$' + name)} : std::move(items);
   variable.place = here_;
-  variable.isExported = variable.isExported || exportsAll_;
+  variable.isExported = variable.isExported || state_.exportsAll;
 }
 
 void Shell::storeUnknown(const std::string& target) {
@@ -342,6 +402,7 @@ void Shell::restore(const Saved& saved) {
 }
 
 void Shell::print(const std::string& text) {
+  charge(text.size() / 32);
   if (state_.variables.contains(">")) store(">", {joined(state_.variables[">"].items, "") + text});
 }
 

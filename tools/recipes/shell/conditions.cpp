@@ -12,7 +12,7 @@ namespace {
 /// Where an operator first stands outside brackets, or the end.
 std::size_t placeOfOperator(std::span<const std::string> words, std::string_view name) {
   int open = 0;
-  for (std::size_t at = 0; at < words.size(); ++at) {
+  for (std::size_t at = 0; at + 1 < words.size(); ++at) {
     open += int{words[at] == "("} - int{words[at] == ")"};
     if (open == 0 && at > 0 && words[at] == name) return at;
   }
@@ -66,7 +66,8 @@ Shell::Maybe Shell::test(std::span<const std::string> words, bool hasPatterns) {
     const bool isPlain = isKnown(words[0] + words[2]) && words[2].find_first_of(".*+?^$|\\()[]{}") == std::string::npos;
     return isPlain ? matches(words[0], '*' + words[2] + '*') : std::nullopt;
   }
-  return compareNumbers(words[0], how, words[2]);
+  if (!hasPatterns || !how.starts_with('-')) return compareNumbers(words[0], how, words[2]);
+  return compareNumbers(calculate(words[0]), how, calculate(words[2]));
 }
 
 Shell::Maybe Shell::isEmpty(const std::string& text) {

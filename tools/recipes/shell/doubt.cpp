@@ -4,19 +4,29 @@
 
 #include "common/input/environment.hpp"
 #include "common/text.hpp"
+#include "recipes/shell/syntax.hpp"
 
 namespace crossdock::tools {
 namespace {
 
 constexpr std::string_view kBranchMarkStart = "\1b";
 
+/// "$(curl ...)", since the arguments may hold a secret.
+std::string shortened(std::string_view text) {
+  constexpr std::size_t kLongestName = 80;
+  std::size_t end = std::min(text.find_first_not_of("$<({`#!"), text.size());
+  end += lengthOfName(text.substr(end, kLongestName));
+  const std::size_t close = text.find_last_not_of("[@*])}`") + 1;
+  if (close <= end && text.size() <= kLongestName) return std::string(text);
+  return std::string(text.substr(0, std::min(end, kLongestName))).append(" ...").append(text.substr(close, 2));
+}
+
 }  // namespace
 
 std::string Doubt::mark() const {
-  constexpr std::size_t kLongestText = 80;
   std::string result{kMarkStart, static_cast<char>(kind)};
   // Two letters for each byte.
-  for (const char c : withoutMarks(text).substr(0, kLongestText) + '\0' + cause) {
+  for (const char c : shortened(text) + '\0' + cause) {
     result += static_cast<char>('A' + (static_cast<unsigned char>(c) >> 4));
     result += static_cast<char>('A' + (c & 15));
   }
@@ -73,6 +83,8 @@ std::vector<std::string> eitherOf(const std::vector<std::string>& a, const std::
   if (a == b) return a;
   // A string is compared by its words, so that flags may be added to it.
   const bool isString = a.size() <= 1 && b.size() <= 1;
+  if (a.size() == 1 && b.size() == 1 && a[0].starts_with(b[0] + '\n'))
+    return {b[0] + doubted(a[0].substr(b[0].size()), mark)};
   const std::vector<std::string> left = isString ? splitList(joined(a, ""), ' ') : a;
   const std::vector<std::string> right = isString ? splitList(joined(b, ""), ' ') : b;
   const auto [leftFrom, rightFrom] = std::mismatch(left.begin(), left.end(), right.begin(), right.end());

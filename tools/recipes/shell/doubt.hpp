@@ -17,7 +17,7 @@ struct Doubt {
     kBranch = 'b',   ///< Ends a word that may be absent.
   };
   Kind kind;
-  std::string text;  ///< As it was written; for a branch, its line.
+  std::string text;  ///< As it was written; for a branch, its line. A mark keeps only its first name.
   std::string cause;
 
   [[nodiscard]] std::string mark() const;
@@ -27,6 +27,10 @@ inline constexpr char kMarkStart = '\1';
 inline constexpr char kMarkEnd = '\2';
 
 [[nodiscard]] inline bool isKnown(std::string_view text) { return text.find(kMarkStart) == std::string_view::npos; }
+/// Whether it surely stands for one word, which a pattern or a range may not.
+[[nodiscard]] inline bool isOneWord(std::string_view text) {
+  return text.find_first_of("\1*?[{") == std::string_view::npos;
+}
 [[nodiscard]] bool dependsOnBranch(std::string_view text);
 /// Whether the text is one such mark and nothing else.
 [[nodiscard]] bool isOnly(Doubt::Kind kind, std::string_view text);

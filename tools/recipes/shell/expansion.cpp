@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <utility>
 
@@ -10,6 +11,17 @@
 #include "recipes/shell/shell.hpp"
 
 namespace crossdock::tools {
+namespace {
+
+constexpr std::size_t kMostFields = 1 << 16;
+
+/// Bash or the login sets these, so they are not presumed to be empty.
+bool isSetByShell(std::string_view name) {
+  constexpr std::array kNames{"HOME", "HOSTNAME", "OPTARG", "PATH", "PWD", "RANDOM", "REPLY", "USER"};
+  return name.starts_with("BASH_") || std::ranges::find(kNames, name) != kNames.end();
+}
+
+}  // namespace
 
 /// The words that one word becomes.
 struct Shell::Fields {
@@ -35,6 +47,8 @@ struct Shell::Fields {
     for (const char& c : text) {
       inMark = c == kMarkStart || (inMark && c != kMarkEnd);
       if (!inMark && separators.find(c) != std::string::npos) {
+        // Unlike blanks, two other separators have an empty word between them.
+        if (c > ' ' && (&c == text.data() || *(&c - 1) > ' ')) add("", false);
         isOpen = false;
       } else {
         add({&c, 1}, false);
@@ -59,7 +73,9 @@ Shell::Words Shell::expand(const Node& word, Expansion how, Quoting quoting) {
   const auto set = state_.variables.find("IFS");
   const bool isSet = set != state_.variables.end() && set->second.items.size() == 1 && isKnown(set->second.items[0]);
   Fields fields{how, isSet ? set->second.items[0] : " \t\n"};
+  if (std::ssize(fields.separators) > kMaxDocumentDepth) here_.reject("IFS is too long");
   expandInto(fields, word.text(), quoting);
+  charge(fields.words.size());
   here_ = word.place();
   return std::move(fields.words);
 }
@@ -91,9 +107,15 @@ void Shell::expandInto(Fields& fields, std::string_view text, Quoting quoting) {
     } else if (!isQuoted && (text[0] == '\'' || text.starts_with("$'"))) {
       length = lengthOfExpansion(text, here_, false);
       const std::size_t open = text.find('\'') + 1;
-      const std::string_view inside = text.substr(open, length - open - 1);
-      fields.add(open > 1 && inside.find('\\') != std::string_view::npos ? unknown(text.substr(0, length)) : inside,
-                 true);
+      std::string inside;
+      for (std::size_t at = open; at + 1 < length; ++at) {
+        const bool escapes = open > 1 && text[at] == '\\' && (text[at + 1] == 'n' || text[at + 1] == 't');
+        inside += !escapes ? text[at] : text[++at] == 'n' ? '\n' : '\t';
+      }
+      fields.add(open > 1 && inside.find('\\') != std::string::npos ? unknown("$'") : inside, true);
+    } else if (quoting == Quoting::kNone && !inQuotes && text.starts_with("<(")) {
+      length = lengthOfExpansion(text, here_, false);
+      fields.add(unknown(text.substr(0, length)), true);
     } else if (text[0] == '`' || (text[0] == '$' && isAmong("({"))) {
       length = lengthOfExpansion(text, here_, isQuoted);
       const std::string_view whole = text.substr(0, length);
@@ -115,6 +137,7 @@ void Shell::expandInto(Fields& fields, std::string_view text, Quoting quoting) {
       fields.add(text.substr(0, 1), isQuoted);
     }
     text.remove_prefix(std::min(length, text.size()));
+    if (fields.words.size() > kMostFields) here_.reject(fmt::format("this expands to more than {} words", kMostFields));
   }
 }
 
@@ -141,10 +164,7 @@ void Shell::expandParameter(Fields& fields, std::string_view inside, std::string
   charge(items.size(), text.size());
   if (counts || name == "#") {
     presumptions_ += name == "#" ? 1 : 0;
-    const bool isExact =
-        isList ? !dependsOnBranch(text) &&
-                     std::ranges::all_of(items, [](const std::string& item) { return !item.starts_with(kMarkStart); })
-               : isKnown(text);
+    const bool isExact = isList ? isOneWord(text) : isKnown(text);
     return fields.addValue(isExact ? std::to_string(isList ? items.size() : text.size()) : unknown(whole, text),
                            isQuoted);
   }
@@ -185,7 +205,9 @@ Shell::Words Shell::valueOf(const std::string& name, std::string_view subscript,
   const auto found = state_.variables.find(position > 0 ? "@" : name);
   // No list is inherited.
   if (found == state_.variables.end() && isList && !script_.hasUnreadCode) return {};
-  if (found == state_.variables.end()) return {isVariableName(name) || name == "0" ? outside : unknown(whole)};
+  if (found == state_.variables.end()) {
+    return {(isVariableName(name) && !isSetByShell(name)) || name == "0" ? outside : unknown(whole)};
+  }
   const Words& items = found->second.items;
   if (isList) return items;
 
@@ -193,7 +215,9 @@ Shell::Words Shell::valueOf(const std::string& name, std::string_view subscript,
   // After an item that may be absent or stand for several, the places of the others are not known.
   const std::string earlier =
       joined(std::span(items).first(static_cast<std::size_t>(std::clamp<std::int64_t>(at, 0, std::ssize(items)))), "");
-  if (at < 0 || (position > 0 ? dependsOnBranch(earlier) : !isKnown(earlier))) return {unknown(whole, index + earlier)};
+  charge(items.size() / 8 + earlier.size() / 64);
+  if (at < 0 || (position > 0 ? dependsOnBranch(earlier) : !isOneWord(earlier)))
+    return {unknown(whole, index + earlier)};
   if (at >= std::ssize(items)) return position > 0 ? Words{outside} : Words{};
   const std::string& item = items[static_cast<std::size_t>(at)];
   return {items.size() > 1 && dependsOnBranch(item) ? unknown(whole, item) : item};
@@ -203,11 +227,13 @@ Shell::Words Shell::edited(Words items, bool isList, std::string_view edit, std:
   const std::string all = joined(items, " ");
   if (isOnly(Doubt::Kind::kOutside, all)) return items;
   const char how = edit[0];
-  const bool isDoubled = edit.size() > 1 && edit[1] == how;
+  const bool isDoubled = how != ':' && edit.size() > 1 && edit[1] == how;
   const std::string_view operand = edit.substr(isDoubled ? 2 : 1);
   if (how == ':' && (isList ? !dependsOnBranch(all) : isKnown(all))) {
     const std::size_t colon = operand.find(':');
-    const auto number = [&](std::string_view text) { return parseInteger(calculate(expandString(text))).value_or(-1); };
+    const auto number = [&](std::string_view text) {
+      return text.empty() ? 0 : parseInteger(calculate(expandString(text))).value_or(-1);
+    };
     const std::int64_t size = isList ? std::ssize(items) : std::ssize(all);
     const std::int64_t from = std::min(number(operand.substr(0, colon)), size);
     const std::int64_t count =
@@ -218,9 +244,11 @@ Shell::Words Shell::edited(Words items, bool isList, std::string_view edit, std:
   }
   if (!isKnown(all)) return {unknown(whole, all)};
 
-  const std::size_t slash = how == '/' ? operand.find('/') : std::string_view::npos;
+  std::size_t slash = how == '/' ? 0 : operand.size();
+  while (slash < operand.size() && operand[slash] != '/')
+    slash += lengthOfExpansion(operand.substr(slash), here_, false);
   const std::string pattern = expandString(operand.substr(0, slash), Expansion::kPattern);
-  const std::string replacement = slash == std::string_view::npos ? "" : expandString(operand.substr(slash + 1));
+  const std::string replacement = slash == operand.size() ? "" : expandString(operand.substr(slash + 1));
   for (std::string& item : items) {
     if (how == '#' || how == '%') {
       for (std::size_t step = 0; step <= item.size(); ++step) {

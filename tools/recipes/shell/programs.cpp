@@ -23,6 +23,12 @@ bool isScriptName(std::string_view word) {
   return word.ends_with(".sh") || word.ends_with(".bash") || word.ends_with(".slurm") || word.ends_with(".sbatch");
 }
 
+/// What comes before it may hold a secret.
+std::string quotedFileName(std::string_view path) {
+  const std::string text = withoutMarks(path);
+  return inQuotes(text.substr(text.rfind('/') + 1));
+}
+
 bool isRegularFile(const std::filesystem::path& path) {
   std::error_code ignored;
   return std::filesystem::is_regular_file(path, ignored);
@@ -34,19 +40,25 @@ void Shell::start(std::span<const Node> words, const Node& input) {
   bool startsScripts = false;
   bool afterShell = false;
   bool isUnreadScript = false;
+  std::size_t afterOptions = words.size();
+  const auto following = [&](std::size_t from) {
+    Words arguments;
+    for (; from < words.size(); ++from) arguments.push_back(words[from].text());
+    return arguments;
+  };
   for (std::size_t at = 0; at < words.size(); ++at) {
     const std::string& text = words[at].text();
-    const auto following = [&](std::size_t from) {
-      Words arguments;
-      for (; from < words.size(); ++from) arguments.push_back(words[from].text());
-      return arguments;
-    };
+    if (afterShell && (text == "-s" || text == "--")) afterOptions = at + 1;
     if (afterShell && text.starts_with('-') && !text.starts_with("--") && text.ends_with('c') &&
         at + 1 < words.size()) {
       const Node& line = words[at + 1];
       return runChild(words.first(at), following(at + 3), [&] { runText(line.text(), line.place()); });
     }
     if ((at == 0 || startsScripts) && isScriptName(text)) {
+      // As `ssh` takes a command.
+      if (at > 0 && !afterShell && text.find(' ') != std::string::npos) {
+        return runChild(words.first(at), {}, [&] { runText(joined(following(at), " "), words[at].place()); });
+      }
       if (const auto path = locate(text)) {
         return runChild(words.first(at), following(at + 1), [&] {
           store("0", {*path});
@@ -54,7 +66,7 @@ void Shell::start(std::span<const Node> words, const Node& input) {
         });
       }
       isUnreadScript = true;
-      note(fmt::format("{} is not found, so what it starts is not seen", inQuotes(withoutMarks(text))));
+      note(fmt::format("{} is not found, so what it starts is not seen", quotedFileName(text)));
     }
     afterShell = isShellName(text) || (afterShell && text.starts_with('-'));
     startsScripts = startsScripts || afterShell || text == "sbatch" || text == "srun" || text == "ssh";
@@ -62,10 +74,10 @@ void Shell::start(std::span<const Node> words, const Node& input) {
   // A here-document that is written to a file is taken to be started later.
   const std::string& code = input.text();
   if (!input.isNull() && (startsScripts || code.starts_with("#!/bin/") || code.starts_with("#!/usr/bin/env bash"))) {
-    return runChild(words, {}, [&] { runText(code, input.place()); });
+    return runChild(words.first(afterOptions), following(afterOptions), [&] { runText(code, input.place()); });
   }
   state_.succeeded = std::nullopt;
-  print(unknown(substitution_));
+  print(words.size() == 1 && words[0].text() == "cat" && !input.isNull() ? code : unknown(substitution_));
   if (std::ranges::all_of(words,
                           [](const Node& word) { return word.text().find_first_of("-=\xe2") == std::string::npos; })) {
     return;
@@ -89,12 +101,15 @@ void Shell::runChild(std::span<const Node> starter, const Words& arguments, cons
   const std::size_t outerWords = starter_.size();
   starter_.insert(starter_.end(), starter.begin(), starter.end());
   Saved* const outerLocals = std::exchange(locals_, nullptr);
-  const bool exportedAll = std::exchange(exportsAll_, false);
   subshell([&] {
     std::erase_if(state_.variables, [](const auto& each) {
-      return !each.second.isExported && !each.second.items.empty() && each.first != "PWD" && each.first != "0";
+      return each.second.items.size() > (each.second.isExported || each.first == "PWD" || each.first == "0" ? 1 : 0);
     });
+    for (auto& [name, variable] : state_.variables) variable = {variable.items, variable.place, variable.isExported};
+    for (auto& [name, function] : state_.functions) function.mayBeAbsent = true;
+    state_.exportsAll = false;
     for (const Node& word : starter) {
+      if (word.text() == "sbatch") storeSlurmNodes(unknown("$SLURM_NNODES"));
       // As after `env`.
       const std::string name = word.text().substr(0, word.text().find('='));
       if (name == word.text() || !isVariableName(name)) continue;
@@ -105,11 +120,14 @@ void Shell::runChild(std::span<const Node> starter, const Words& arguments, cons
     body();
     if (!state_.isReached && !exited_ && state_.failure) script_.failure = state_.failure;
   });
-  exportsAll_ = exportedAll;
   locals_ = outerLocals;
   starter_.resize(outerWords);
   state_.succeeded = std::nullopt;
   print(unknown(substitution_));
+}
+
+void Shell::storeSlurmNodes(const std::string& count) {
+  for (const char* name : {"SLURM_NNODES", "SLURM_JOB_NUM_NODES"}) state_.variables[name] = {{count}, here_, true};
 }
 
 void Shell::source(const Words& arguments) {
@@ -122,7 +140,7 @@ void Shell::source(const Words& arguments) {
   const std::optional<std::string> path = locate(name);
   if (!path) {
     state_.succeeded = std::nullopt;
-    return noteUnread(inQuotes(std::filesystem::path(withoutMarks(name)).filename().string()));
+    return noteUnread(quotedFileName(name));
   }
   Saved saved;
   if (arguments.size() > 1) {
@@ -165,7 +183,7 @@ std::optional<std::string> Shell::locate(std::string path) {
       charge(64);
       if (end.starts_with('/') || !isRegularFile(base / end)) continue;
       const std::string found = (above / end).lexically_normal();
-      if (!isWhole && found != path) note(fmt::format("{} is read for {}", found, inQuotes(withoutMarks(path))));
+      if (!isWhole && found != path) note(fmt::format("{} is read for the file that this names", found));
       return base / end;
     }
   }

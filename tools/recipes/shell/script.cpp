@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/input/environment.hpp"
 #include "common/text.hpp"
 #include "recipes/shell/shell.hpp"
 
@@ -12,7 +13,7 @@ namespace crossdock::tools {
 namespace {
 
 /// A longer loop is treated as one of unknown length.
-constexpr std::size_t kMostPasses = 1024;
+constexpr std::size_t kMostPasses = 128;
 constexpr int kMostNestedCommands = 256;
 
 }  // namespace
@@ -28,6 +29,16 @@ Shell::Shell(const Place& start, bool isFile) : start_(start), here_(start) {
 }
 
 Script Shell::read(std::string_view text) {
+  for (const std::string& line : splitList(text, '\n')) {
+    if (!line.starts_with("#SBATCH")) continue;
+    for (const std::string_view option : {" --nodes", " -N"}) {
+      const std::size_t at = line.find(option);
+      if (at == std::string::npos) continue;
+      const std::size_t from = std::min(line.find_first_not_of("= \t", at + option.size()), line.size());
+      const std::string count = line.substr(from, line.find_first_of(" \t#", from) - from);
+      storeSlurmNodes(parseInteger(count) ? count : unknown("$SLURM_NNODES"));
+    }
+  }
   runText(text, start_);
   if (!state_.isReached && !exited_ && state_.failure) script_.failure = state_.failure;
   return std::move(script_);
@@ -89,7 +100,9 @@ void Shell::runKind(const ShellCommand& command) {
       if (parts.size() > 1) save(printed, ">");
       for (const ShellCommand& part : parts) subshell([&] { run(part); });
       restore(printed);
-      if (parts.size() > 1) print(unknown(substitution_));
+      if (parts.size() == 1) return;
+      print(unknown(substitution_));
+      state_.succeeded = std::nullopt;
       return;
     }
     case kIf:
@@ -152,8 +165,7 @@ void Shell::runFor(const ShellCommand& command) {
   Words values;
   for (const Node& word : std::span(command.words).subspan(1)) {
     for (std::string& value : expand(word, Expansion::kFields)) {
-      // These may stand for any number of values.
-      values.push_back(value.find_first_of("*?[{") == std::string::npos ? std::move(value) : unknown(value));
+      values.push_back(isOneWord(value) || !isKnown(value) ? std::move(value) : unknown(value));
     }
   }
   const bool isCounted = values.size() < kMostPasses && std::ranges::all_of(values, isKnown);
@@ -204,9 +216,12 @@ void Shell::branch(Maybe holds, int presumptions, const Place& place, const Acti
     (*holds ? yes : no)();
   } else {
     State before = snapshot();
+    const bool hadExited = exited_.has_value();
+    const std::size_t started = script_.invocations.size();
     (*holds ? yes : no)();
+    const bool givesUp = !hadExited && exited_ && started == script_.invocations.size();
     // The script demands what was presumed to be absent, so a real run goes the other way.
-    if (!state_.isReached && state_.failure) {
+    if (!state_.isReached && (state_.failure || givesUp)) {
       state_ = std::move(before);
       (*holds ? no : yes)();
     }
@@ -224,6 +239,7 @@ void Shell::join(State other) {
     const Variable& rival = other.variables[name];
     variable.isExported = variable.isExported || rival.isExported;
     variable.isInteger = variable.isInteger || rival.isInteger;
+    variable.isLocal = variable.isLocal && rival.isLocal;
     if (variable.items == rival.items) continue;
     charge(0, (variable.items.size() + rival.items.size()) * branchMark_.size());
     variable.items = eitherOf(rival.items, variable.items, branchMark_);

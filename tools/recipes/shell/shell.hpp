@@ -31,6 +31,7 @@ class Shell {
     bool isExported = false;
     bool isInteger = false;
     bool isLocal = false;
+    bool isReadOnly = false;
     bool hasKeys = false;
   };
   /// What some variables were before a function or a command got its own.
@@ -47,6 +48,7 @@ class Shell {
     std::map<std::string, Variable, std::less<>> variables{};
     std::map<std::string, Function, std::less<>> functions{};
     Maybe succeeded = true;
+    bool exportsAll = false;
     bool isReached = true;
     std::optional<Place> failure{};  ///< Why it is not reached, if that is an error.
   };
@@ -78,9 +80,9 @@ class Shell {
   /// `input` is its here-document, or null.
   void invoke(std::span<const Node> words, const Node& input);
   bool runFlowBuiltin(const std::string& name, const Words& arguments);
-  bool runVariableBuiltin(const std::string& name, const Words& arguments);
+  bool runVariableBuiltin(const std::string& name, const Words& arguments, const Node& input);
   bool runPrinter(const std::string& name, const Words& arguments);
-  void declare(const std::string& builtin, std::span<const Node> words);
+  void declare(const std::string& builtin, std::vector<Node> words);
   /// Returns the name. `saved` gets what the variable was.
   std::string assign(const Node& word, Saved* saved);
   void store(const std::string& name, Words items);
@@ -92,6 +94,7 @@ class Shell {
   // Programs and other scripts, in programs.cpp.
   void start(std::span<const Node> words, const Node& input);
   void runChild(std::span<const Node> starter, const Words& arguments, const Action& body);
+  void storeSlurmNodes(const std::string& count);
   void source(const Words& arguments);
   void runFile(const std::string& path);
   std::optional<std::string> locate(std::string path);
@@ -130,8 +133,7 @@ class Shell {
   std::vector<Node> starter_;  ///< The words that started this script, such as `srun --nodes 2 bash`.
   std::string branchMark_;     ///< Of the last branch that went both ways.
   std::string substitution_;   ///< The `$(...)` that is being followed.
-  bool exportsAll_ = false;
-  int presumptions_ = 0;  ///< How often a test has found something empty that the script's caller may give.
+  int presumptions_ = 0;       ///< How often a test has found something empty that the script's caller may give.
   int files_ = 0;
   int depth_ = 0;
   std::size_t steps_ = 0;

@@ -143,7 +143,7 @@ class ShellParser {
           std::string_view line = take(rest_.find('\n'));
           take(1);
           if (awaited.dropsTabs) line.remove_prefix(std::min(line.find_first_not_of('\t'), line.size()));
-          if (line == awaited.delimiter) break;
+          if (line.substr(0, line.find_last_not_of(" \t") + 1) == awaited.delimiter) break;
           body.append(line).append("\n");
         }
         awaited.document->body = {Node::Kind::kString, std::move(body), start};
@@ -178,6 +178,8 @@ class ShellParser {
     while (!rest_.empty()) {
       if (const std::size_t length = lengthOfPlaceholder()) {
         take(length);
+      } else if (rest_.starts_with("=\u201c-") || rest_.starts_with("=\u2018-")) {
+        here_.reject("a shell does not take curly quotes; write straight ones");
       } else if (at("(") && text().ends_with('=')) {
         const Nested nested(*this);
         array();
@@ -201,6 +203,8 @@ class ShellParser {
     const auto* how = std::ranges::find_if(kOperators, [&](std::string_view name) { return after.starts_with(name); });
     if (how == kOperators.end() || after.substr(1, 1) == "(" || lengthOfPlaceholder() > 0) return false;
     if (!number.empty() && how->starts_with('&')) return false;
+    const bool isPrompt =
+        command.kind == kSimple && !command.words.empty() && rest_.starts_with("> ") && *(rest_.data() - 1) == '\n';
     take(number.size() + how->size());
     skipBlanks();
     const std::string target = word().text();
@@ -209,6 +213,12 @@ class ShellParser {
       std::erase_if(delimiter, [](char c) { return c == '\'' || c == '"' || c == '\\'; });
       command.input = std::make_shared<HereDocument>(HereDocument{Node(), delimiter == target});
       awaited_.push_back({command.input, delimiter, *how == "<<-"});
+    } else if (isPrompt && (target.starts_with("--") || target.find('=') < target.find('/'))) {
+      // A terminal's prompt for a continued line was pasted too.
+      command.words.emplace_back(Node::Kind::kString, target, here_);
+      return true;
+    } else if (*how == "<<<") {
+      command.input = std::make_shared<HereDocument>(HereDocument{{Node::Kind::kString, target, here_}, true, true});
     } else {
       command.targets.emplace_back(Node::Kind::kString, target, here_);
     }

@@ -14,6 +14,7 @@ namespace crossdock::tools {
 struct HereDocument {
   Node body;
   bool expands = true;
+  bool isWord = false;  ///< It follows `<<<`.
 };
 
 struct ShellCommand {
