@@ -54,6 +54,9 @@ TEST(Shell, ExpandsWordsAsBashDoes) {
           "A=$(cat <<E\n-a 1\nE\n); read -r -d '' B <<E\n -b 2\nE\nlaunch $A $B $(cat <<<'-c')",
           R"(X=-a N=4; [ "$X" = -a ] && [[ N -eq 4 ]] && A=1; (return 0 2>/dev/null) || B=2; launch -t $A $B)",
           R"(IFS=, read -ra A <<<1,,2; read -r -a B <<<"${NONE:-}"; printf -v C '[%s]' 1; launch "${A[@]}" $(printf -- '-p\n') $C ${#B[@]})",
+          R"(add() { local -n R=$1; R+=("$2"); g; }; g() { local R=x; }; L=(a); R=r; add L b; add L c; launch -n ${L[@]} $R)",
+          R"(A=1; declare -n R=A; R=2; ((R++)); B=$R; unset R; launch -r $B ${A:-gone})",
+          R"(launch -p $(printf 't|%.0s' 1 2 3) $(printf '%s-%s,' a b c) $(printf x y))",
           R"(exec {fd}>/dev/null; trap ': --ep 4' EXIT; launch -x)",
           "A=1\n: <<-'X'\n\tA=2 it's\n\tX\nB=$(: <<Y\n)\nY\n)\nlaunch -h $A",
       }) {
@@ -137,7 +140,7 @@ TEST(Shell, BrokenAndEndlessScriptsNameTheirLine) {
                                {"x ${A", "never closed"},
                                {"x\nif true; then y", "line 2: this `if` is never closed"},
                                {"for a in b; do c; fi", "does not expect \"fi\""},
-                               {"declare -n A=B", "`declare -n` is not read"},
+                               {"declare -n A=$(pick)", "which variable A stands for"},
                                {"f() { local A; declare -g A=1; }; f", "past the local A"},
                                {doubling, "expand to more than"},
                                {"A='a '; for i in $(seq 17); do A=$A$A; done; x $A", "more than 65536 words"},
@@ -227,6 +230,22 @@ TEST(Script, SlurmGivesTheNodesThatTheScriptAsksFor) {
                                          {"sbatch -N 4 <<'E'", "null"}}) {
     EXPECT_EQ(layoutOf(head + launch).at("/world"), world) << head;
   }
+}
+
+TEST(Script, MpirunGivesTheWorldUnlessItStartsALauncher) {
+  EXPECT_EQ(layoutOf("mpirun --bind-to none -n 6 python x.py --ep 2 -n 4").at("/world"), "6");
+  EXPECT_EQ(layoutOf("mpirun -np 2 torchrun --nnodes 2 --nproc-per-node 8 x.py --ep 2").at("/world"), "16");
+  EXPECT_EQ(layoutOf("mpirun -np 2 torchrun x.py --ep 2").at("/world"), "null");
+}
+
+TEST(Script, WhatSurroundsALaunchDoesNotHideIt) {
+  for (const char* text :
+       {"D=$(python3 -c 'import torch_npu' && echo npu || echo gpu); [ $D = gpu ] && E=2; x.py --ep $E",
+        "pkill -f 'x.py --ep 4'; x.py --ep 2",
+        R"(ip() { a || b; }; ray job submit --runtime-env-json="{\"IP\":\"$(ip)\"}" -- x.py --ep 2)"}) {
+    EXPECT_EQ(layoutOf(text).at("/ep"), "2") << text;
+  }
+  expectBadInput(layoutOf("x.py --num-experts 8 --moe-expert-parallel-size 8"), "takes the place of Megatron's flags");
 }
 
 TEST(Script, FollowsTheFilesThatItSourcesOrStarts) {
@@ -344,6 +363,14 @@ TEST(Verl, SuggestionsCountTheBatchInPrompts) {
       EXPECT_EQ(layoutOf(kVerl, fault + word).exit, 0) << word;
     }
   }
+}
+
+TEST(Verl, DeepSeekV4sLayersNeedNotDivide) {
+  const std::string launch =
+      "torchrun --nproc-per-node 8 -m verl.trainer.sft_trainer engine=megatron engine.pipeline_model_parallel_size=4 "
+      "model.path=";
+  EXPECT_EQ(layoutOf(launch + "DeepSeek-V4-Flash").exit, 0);
+  EXPECT_EQ(layoutOf(launch + "DeepSeek-V3").at("/problems/0/rule"), "layers");
 }
 
 TEST(Verl, WhatIsNotReadIsNotGuessed) {

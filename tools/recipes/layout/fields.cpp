@@ -15,7 +15,7 @@ using enum FieldRole;
 using enum FieldType;
 
 constexpr std::array<FieldInfo, kFieldCount> kFields{{
-    {kWorld, "world", "world", kCount, kCluster, "", "", ""},
+    {kWorld, "world", "world", kCount, kCluster, "", "cluster.world", ""},
     {kGpusPerNode, "gpus_per_node", "GPUs per node", kCount, kCluster,
      "gpus-per-node nproc-per-node actor-num-gpus-per-node", "cluster.gpus_per_node", "cluster.gpus_per_node"},
     {kTp, "tp", "TP", kCount, kLayout, "tensor-model-parallel-size tp", "model.tensor_model_parallel_size",

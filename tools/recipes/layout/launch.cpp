@@ -12,7 +12,8 @@
 namespace crossdock::tools {
 namespace {
 
-constexpr std::string_view kNotMegatron = "this does not train with Megatron, so it has no Megatron layout";
+constexpr std::string_view kNotMegatron =
+    "this does not train with Megatron's own engine, and no other's layout is read";
 
 bool mentions(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
@@ -39,7 +40,7 @@ bool runsAny(std::span<const Node> words, std::initializer_list<std::string_view
 int likelihoodOf(const Invocation& invocation) {
   const std::vector<Node> words = separated(invocation.words);
   if (dialectOfWords(words) != Dialect::kMegatronFlags) return 3;
-  if (runsAny(words, {"sglang", "vllm"})) return 0;
+  if (runsAny(words, {"sglang", "vllm", "grep", "pkill"})) return 0;
   if (!hasFlagOf(FlagOwner::kMegatron, words)) return hasFlagOf(FlagOwner::kLauncher, words) ? 1 : 0;
   return runsAny(words, {"convert", "preprocess", "merge"}) ? 2 : 3;
 }
@@ -97,8 +98,10 @@ void readVerl(Recipe& recipe, LaunchLine& line, const Place& place) {
   if (engine != nullptr ? engine->text() != "megatron" : !hasKeys && !mentions(config, "megatron")) {
     place.reject(kNotMegatron);
   }
-  if (!config.empty() && !config.starts_with("ppo_megatron_trainer") && !config.starts_with("ppo_trainer") &&
-      !config.starts_with("sft_trainer")) {
+  // These are verl's own, and leave the layout at its defaults.
+  constexpr std::array kPlain{"ppo_trainer", "ppo_megatron_trainer", "dapo_megatron_trainer",
+                              "fully_async_ppo_megatron_trainer", "sft_trainer"};
+  if (!config.empty() && std::ranges::none_of(kPlain, [&](const char* name) { return config.starts_with(name); })) {
     recipe.isPartial = true;
     recipe.notes.push_back(fmt::format("{}: the config {} is not read, so what it may set is only assumed",
                                        place.describe(), inQuotes(config)));

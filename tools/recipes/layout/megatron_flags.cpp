@@ -16,6 +16,10 @@
 namespace crossdock::tools {
 namespace {
 
+/// Those of Megatron's other front ends, and of Megatron-DeepSpeed, which have defaults of their own too.
+constexpr std::string_view kForeignFlags =
+    " --yaml-cfg --llm-tp --llm-pp --llm-ep --mimo-llm-tp --mimo-llm-pp --mimo-llm-ep --moe-expert-parallel-size ";
+
 struct KnownFlag {
   std::string path;
   bool isSwitch = false;
@@ -69,6 +73,8 @@ class FlagReader {
   }
 
   LaunchLine read() {
+    bool afterMpirun = false;
+    Node mpiRanks;
     for (bool afterFlag = false; next_ < words_.size();) {
       const Node& word = words_[next_++];
       const std::string& text = word.text();
@@ -83,13 +89,20 @@ class FlagReader {
       } else if ((name != text || text.starts_with('~')) && isOverride(withoutMarks(text))) {
         countSetting(word);
         line_.overrides.push_back(word);
+      } else if (afterMpirun && (text == "-n" || text == "-np") && next_ < words_.size() && mpiRanks.isNull()) {
+        mpiRanks = words_[next_];
       } else if (text.starts_with(kMarkStart)) {
         if (next_ > 1) readUnseen(word, afterFlag);
       } else if (text.starts_with('-') && knownFlags().contains(flagOf(name.substr(1))) && name.size() > 3) {
         word.reject(fmt::format("{} needs two dashes", name));
       }
       afterFlag = text.size() == 2 && text.starts_with('-');
+      afterMpirun = text.ends_with("mpirun") || text.ends_with("mpiexec") || (afterMpirun && !text.ends_with(".py"));
+      // Its processes then stand for nodes.
+      if (text.ends_with("torchrun") || text == "deepspeed") mpiRanks = {};
     }
+    if (parseInteger(mpiRanks.text()) && line_.config.find("cluster") == nullptr)
+      setPath(line_.config, "cluster.world", mpiRanks);
     // Unless told otherwise, torchrun starts one node.
     if (torchrun_ && line_.config.findPath("env_vars.PET_NNODES") == nullptr &&
         line_.config.findPath("cluster.num_nodes") == nullptr) {
@@ -146,7 +159,7 @@ class FlagReader {
 
     // torchrun takes the start of a flag for all of it.
     if (name == "--nnode" || name == "--nproc") name += name == "--nnode" ? "s" : "-per-node";
-    if (name == "--yaml-cfg" || name == "--llm-tp" || name == "--llm-pp" || name == "--llm-ep") {
+    if (kForeignFlags.find(' ' + name + ' ') != std::string_view::npos) {
       word.reject(name + " takes the place of Megatron's flags for a layout, and is not read");
     }
     const bool negated = name.starts_with("--no-") && knownFlags().contains(flagOf(name.substr(5)));
@@ -220,8 +233,10 @@ std::vector<Node> separated(std::span<const Node> words) {
     for (std::size_t at = 0; (at = text.find(kNoBreakSpace, at)) != std::string::npos;) text.replace(at, 2, "  ");
     std::ranges::replace_if(
         text, [](char c) { return c == '\n' || c == '\t' || c == '\r'; }, ' ');
+    // A branch leaves its alternatives side by side. Those within JSON hold no flags.
+    const bool isJson = text.starts_with('{') || text.starts_with("--runtime-env-json=");
     const bool several = text.find(" --") != std::string::npos ||
-                         (text.starts_with(' ') && isOverride(trimmed(text))) || dependsOnBranch(text) ||
+                         (text.starts_with(' ') && isOverride(trimmed(text))) || (dependsOnBranch(text) && !isJson) ||
                          (withPlainDashes(text).starts_with("--") && text.find(' ') < text.find('='));
     for (const std::string& part : several ? splitList(text, ' ') : std::vector{word.text()}) {
       if (several && (part.empty() || part == "\\")) continue;

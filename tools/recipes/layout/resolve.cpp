@@ -125,6 +125,11 @@ void addModel(ParallelLayout& layout, Recipe& recipe, const Flag& flag) {
     model = presetNamed(name->text());
   }
   if (!model) return;
+  if (isVerl(recipe.dialect) && model->name.starts_with("DeepSeek-V4") && layout.number(kPp) > 1 &&
+      !layout[kPipelineLayout]) {
+    recipe.notes.emplace_back("Megatron-Bridge shares out DeepSeek-V4's layers itself, so they are not checked");
+    model->layers = 0;
+  }
   const int groups = model->rule.groups > 1 ? model->rule.groups : 0;
   for (const auto& [field, number] : {std::pair{kHidden, model->hidden},
                                       {kExperts, model->experts},

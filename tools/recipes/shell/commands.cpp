@@ -36,20 +36,28 @@ bool isDeclaration(std::string_view name) {
   return isOneOf(name, {"export", "declare", "typeset", "local", "readonly"});
 }
 
-/// What `printf` prints, if it has only "%s" and "\n" in its format, and uses that once.
+/// What `printf` prints, if its format has only "%s", "%.0s" and "\n".
 std::optional<std::string> formatted(std::span<const std::string> words) {
   if (!words.empty() && words[0] == "--") words = words.subspan(1);
-  if (words.empty() || !std::ranges::all_of(words, isKnown)) return std::nullopt;
+  if (words.empty() || !std::ranges::all_of(words, isKnown) || words.size() * words[0].size() > kMaxValueBytes)
+    return std::nullopt;
   std::string text;
   std::size_t used = 1;
-  for (std::string_view rest = words[0]; !rest.empty();) {
-    const bool isSpecial = rest[0] == '%' || rest[0] == '\\';
-    const bool isSlot = rest.starts_with("%s") && used < words.size();
-    if (isSpecial && !isSlot && !rest.starts_with("\\n")) return std::nullopt;
-    text += isSlot ? words[used++] : std::string(1, isSpecial ? '\n' : rest[0]);
-    rest.remove_prefix(isSpecial ? 2 : 1);
+  std::size_t before = 0;
+  // The format is used again for as long as it takes words.
+  while (before == 0 || (before < used && used < words.size())) {
+    before = used;
+    for (std::string_view rest = words[0]; !rest.empty();) {
+      const std::size_t slot = rest.starts_with("%s") ? 2 : rest.starts_with("%.0s") ? 4 : 0;
+      const bool isEscape = rest.starts_with("\\n");
+      if (slot == 0 && !isEscape && (rest[0] == '%' || rest[0] == '\\')) return std::nullopt;
+      if (slot == 2 && used < words.size()) text += words[used];
+      if (slot == 0) text += isEscape ? '\n' : rest[0];
+      used += slot > 0 ? 1 : 0;
+      rest.remove_prefix(slot > 0 ? slot : isEscape ? 2 : 1);
+    }
   }
-  return used == words.size() ? std::optional(text) : std::nullopt;
+  return text;
 }
 
 }  // namespace
@@ -187,7 +195,8 @@ bool Shell::runVariableBuiltin(const std::string& name, const Words& arguments, 
       if (arguments[0] == "-f") {
         state_.functions.erase(target);
       } else if (isVariableName(target)) {
-        state_.variables[target] = {.place = here_, .isLocal = state_.variables[target].isLocal};
+        Variable& variable = state_.variables[arguments[0] == "-n" ? target : resolved(target)];
+        variable = {.place = here_, .isLocal = variable.isLocal};
       } else if (!target.starts_with('-')) {
         storeUnknown(target);
       }
@@ -307,7 +316,16 @@ void Shell::declare(const std::string& builtin, std::vector<Node> words) {
     variable.isReadOnly = variable.isReadOnly || builtin == "readonly" || has('r');
   };
   for (const Node& word : words) {
-    if (assignmentIn(word.text())) {
+    const auto given = assignmentIn(word.text());
+    if (given && has('n') && builtin != "export") {
+      const std::string target = resolved(expandString(given->value));
+      if (!isVariableName(target))
+        word.reject(fmt::format("only a run could settle which variable {} stands for", given->name));
+      if (saved() != nullptr) save(*saved(), given->name);
+      state_.variables[given->name] = {.place = word.place(), .isLocal = saved() != nullptr, .refersTo = target};
+      continue;
+    }
+    if (given) {
       describe(assign(word, saved()));
       continue;
     }
@@ -315,14 +333,17 @@ void Shell::declare(const std::string& builtin, std::vector<Node> words) {
       const std::string name = text.substr(0, text.find('='));
       if (text.find_first_of("-+") == 0) {
         options += text;
-        if (has('+') || has('l') || has('u') || (has('n') && builtin != "export")) {
+        if (has('+') || has('l') || has('u')) {
           word.reject(fmt::format("`{} {}` is not read; set the variable itself", builtin, withoutMarks(text)));
         }
+      } else if (has('n') && builtin != "export") {
+        word.reject(fmt::format("`{} -n` without its target is not read", builtin));
       } else if (!isVariableName(name)) {
         storeUnknown(name);
       } else if (!has('f') && !has('F') && !has('p')) {
         const bool isFresh = saved() != nullptr && !(saved()->contains(name) && state_.variables[name].isLocal);
         if (isFresh) save(*saved(), name);
+        if (isFresh) state_.variables[name].refersTo.clear();
         if (name != text) {
           store(name, {text.substr(name.size() + 1)});
         } else if (isFresh || !state_.variables.contains(name)) {
@@ -336,7 +357,8 @@ void Shell::declare(const std::string& builtin, std::vector<Node> words) {
 }
 
 std::string Shell::assign(const Node& word, Saved* saved) {
-  const auto [name, subscript, appends, value] = assignmentIn(word.text()).value_or(Assignment{});
+  const auto [written, subscript, appends, value] = assignmentIn(word.text()).value_or(Assignment{});
+  const std::string name = saved != nullptr ? written : resolved(written);
   Words items;
   const bool isArray = value.starts_with('(');
   bool hasKeys = false;
@@ -349,7 +371,7 @@ std::string Shell::assign(const Node& word, Saved* saved) {
   const std::string index =
       subscript.empty() ? "0" : calculate(expandString(subscript.substr(1, subscript.size() - 2)));
   if (saved != nullptr) save(*saved, name);
-
+  if (saved != nullptr) state_.variables[name].refersTo.clear();
   const Variable old = state_.variables[name];
   Words all = isArray && !appends ? Words{} : old.items;
   const std::int64_t at = parseInteger(index).value_or(-1);
@@ -367,7 +389,13 @@ std::string Shell::assign(const Node& word, Saved* saved) {
   return name;
 }
 
-void Shell::store(const std::string& name, Words items) {
+std::string Shell::resolved(const std::string& name) const {
+  const auto found = state_.variables.find(name);
+  return found == state_.variables.end() || found->second.refersTo.empty() ? name : found->second.refersTo;
+}
+
+void Shell::store(const std::string& reference, Words items) {
+  const std::string name = resolved(reference);
   charge(items.size(), joined(items, "").size());
   // No attribute applies while its own value is worked out.
   if (items.size() == 1 && std::exchange(state_.variables[name].isInteger, false)) {

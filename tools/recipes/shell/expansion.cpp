@@ -202,7 +202,7 @@ Shell::Words Shell::valueOf(const std::string& name, std::string_view subscript,
   const bool isList = subscript == "@" || subscript == "*";
   std::string index = std::to_string(std::max<std::int64_t>(position - 1, 0));
   if (!isList && !subscript.empty()) index = calculate(expandString(subscript));
-  const auto found = state_.variables.find(position > 0 ? "@" : name);
+  const auto found = state_.variables.find(position > 0 ? "@" : resolved(name));
   // No list is inherited.
   if (found == state_.variables.end() && isList && !script_.hasUnreadCode) return {};
   if (found == state_.variables.end()) {

@@ -37,6 +37,10 @@ bool isRegularFile(const std::filesystem::path& path) {
 }  // namespace
 
 void Shell::start(std::span<const Node> words, const Node& input) {
+  if (words.size() == 3 && words[2].text() == "import torch_npu") {
+    state_.succeeded = false;
+    return note("this asks for Ascend's NPUs, and the job is taken to run on GPUs");
+  }
   bool startsScripts = false;
   bool afterShell = false;
   bool isUnreadScript = false;

@@ -240,6 +240,8 @@ void Shell::join(State other) {
     variable.isExported = variable.isExported || rival.isExported;
     variable.isInteger = variable.isInteger || rival.isInteger;
     variable.isLocal = variable.isLocal && rival.isLocal;
+    if (variable.refersTo != rival.refersTo)
+      here_.reject(fmt::format("only a run could settle which variable {} stands for", name));
     if (variable.items == rival.items) continue;
     charge(0, (variable.items.size() + rival.items.size()) * branchMark_.size());
     variable.items = eitherOf(rival.items, variable.items, branchMark_);

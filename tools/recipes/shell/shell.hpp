@@ -33,6 +33,7 @@ class Shell {
     bool isLocal = false;
     bool isReadOnly = false;
     bool hasKeys = false;
+    std::string refersTo{};  ///< The variable that it stands for, after `declare -n`.
   };
   /// What some variables were before a function or a command got its own.
   using Saved = std::map<std::string, std::optional<Variable>>;
@@ -85,7 +86,9 @@ class Shell {
   void declare(const std::string& builtin, std::vector<Node> words);
   /// Returns the name. `saved` gets what the variable was.
   std::string assign(const Node& word, Saved* saved);
-  void store(const std::string& name, Words items);
+  /// The variable that a name stands for.
+  [[nodiscard]] std::string resolved(const std::string& name) const;
+  void store(const std::string& reference, Words items);
   void storeUnknown(const std::string& target);
   void save(Saved& saved, const std::string& name);
   void restore(const Saved& saved);
