@@ -11,6 +11,5 @@ crossdock_tool(crossdock_tools_common USES crossdock crossdock_base crossdock_fa
   variables/conflicts.cpp variables/names.cpp variables/variables.cpp)
 target_include_directories(crossdock_tools_common PUBLIC ${PROJECT_SOURCE_DIR}/tools ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(crossdock_tools_common PUBLIC CROSSDOCK_VERSION="${PROJECT_VERSION}")
-target_link_libraries(crossdock_tools_common PRIVATE Iconv::Iconv)
 # The target got its namespace in 0.8.
 target_link_libraries(crossdock_tools_common PRIVATE $<IF:$<TARGET_EXISTS:yaml-cpp::yaml-cpp>,yaml-cpp::yaml-cpp,yaml-cpp>)

@@ -1,13 +1,14 @@
 #include "common/input/text_file.hpp"
 
 #include <fmt/core.h>
-#include <iconv.h>
 
 #include <array>
+#include <bit>
 #include <cerrno>
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <locale>
 #include <memory>
 #include <string_view>
 #include <utility>
@@ -49,20 +50,21 @@ void rejectKnownFormats(const std::string& path, std::string_view bytes) {
 }
 
 /// `bytes` start with a byte-order mark.
-std::string fromUtf16(const std::string& path, std::string bytes) {
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<std::intptr_t>(converter) == -1)
-    rejectInput(path + " is UTF-16, which this system's iconv lacks; save it as UTF-8");
-  std::string text(2 * bytes.size(), '\0');
-  char* in = bytes.data();
-  char* out = text.data();
-  std::size_t left = bytes.size();
-  std::size_t room = text.size();
-  iconv(converter, &in, &left, &out, &room);
-  iconv_close(converter);
-  if (left != 0) rejectInput(path + " is UTF-16 that is damaged or cut short; save it again");
-  text.resize(text.size() - room);
-  return text;
+std::string fromUtf16(const std::string& path, std::string_view bytes) {
+  std::u16string units(bytes.size() / 2, 0);
+  std::memcpy(units.data(), bytes.data(), 2 * units.size());
+  if (units[0] != u'\ufeff') {
+    for (char16_t& unit : units) unit = std::rotl<std::uint16_t>(unit, 8);
+  }
+  std::u8string text(3 * units.size(), 0);
+  std::mbstate_t state{};
+  const char16_t* read = nullptr;
+  char8_t* written = nullptr;
+  std::use_facet<std::codecvt<char16_t, char8_t, std::mbstate_t>>(std::locale::classic())
+      .out(state, units.data(), units.data() + units.size(), read, text.data(), text.data() + text.size(), written);
+  if (2 * (read - units.data()) != std::ssize(bytes))
+    rejectInput(path + " is UTF-16 that is damaged or cut short; save it again");
+  return {text.data(), written};
 }
 
 void unifyLineEnds(std::string& text) {
@@ -79,7 +81,7 @@ std::string readTextFile(const std::string& path, std::size_t limit) {
   constexpr std::string_view kByteOrderMark = "\ufeff";
   std::string text = readBytes(path, limit);
   rejectKnownFormats(path, text);
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = fromUtf16(path, std::move(text));
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = fromUtf16(path, text);
   if (text.find('\0') != std::string::npos)
     rejectInput(fmt::format("{} is not text, or is UTF-16 without its byte-order mark; save it as UTF-8", path));
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
