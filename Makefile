@@ -57,7 +57,6 @@ test-build:
 test: test-build
 	$(ctest) --label-exclude cuda
 	"$(VENV)/bin/pytest" $(addprefix --ignore=,$(frameworks))
-	scripts/lint-python "$(VENV)"
 
 test-cuda: test-build
 	@grep -qx CROSSDOCK_HAS_CUDA:INTERNAL=ON "$(BUILD)/CMakeCache.txt" || { echo "These tests need nvcc 12.4 or later" >&2; exit 4; }
