@@ -149,7 +149,8 @@ void readCsv(Log& log, std::string text) {
                   "a column such as step or iteration (and it is neither JSON Lines nor Megatron's log)");
   while (table.next()) {
     std::vector<Field> record;
-    for (std::size_t column = 0; column < table.width(); ++column) { const std::string& name = table.header()[column];
+    for (std::size_t column = 0; column < table.width(); ++column) {
+      const std::string& name = table.header()[column];
       const std::string_view cell = table.cell(column);
       if (cell.empty()) continue;
       record.push_back({name.empty() ? fmt::format("column {}", column + 1) : name,

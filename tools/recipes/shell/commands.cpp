@@ -358,7 +358,7 @@ void Shell::declare(const std::string& builtin, std::vector<Node> words) {
 
 std::string Shell::assign(const Node& word, Saved* saved) {
   const auto [written, subscript, appends, value] = assignmentIn(word.text()).value_or(Assignment{});
-  const std::string name = saved != nullptr ? written : resolved(written);
+  std::string name = saved != nullptr ? written : resolved(written);
   Words items;
   const bool isArray = value.starts_with('(');
   bool hasKeys = false;
