@@ -12,7 +12,12 @@ function(crossdock_test name)
   if(arg_ENVIRONMENT)
     set(environment ENVIRONMENT ${arg_ENVIRONMENT})
   endif()
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST PROPERTIES LABELS ${arg_LABEL} TIMEOUT 300 ${environment})
+  # The core's cases run on GPUs too, and CTest would merge the labels and variables of tests with one name.
+  if(arg_LABEL STREQUAL cuda)
+    set(prefix TEST_PREFIX cuda.)
+  endif()
+  gtest_discover_tests(${name} ${prefix} DISCOVERY_MODE PRE_TEST
+    PROPERTIES LABELS ${arg_LABEL} TIMEOUT 300 ${environment})
 endfunction()
 
 foreach(folder support unit device net job core layer trace tools)
