@@ -132,7 +132,7 @@ TEST_P(Lateness, H17IsCountedUntilTheTimeoutIsLowered) {
     if (rank.rank() != 2) {
       const std::vector<double> after = exchange.statistics().waitSeconds;
       EXPECT_GT(after[2] - before[2], 0.3);
-      EXPECT_LT(after[1 - rank.rank()] - before[1 - rank.rank()], after[2] - before[2]);
+      EXPECT_LT(after[1 - rank.rank()] - before[1 - rank.rank()], 0.3);
     }
     rank.sync();
     exchange.setTimeout(kShortTimeout);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 
@@ -17,8 +18,8 @@ namespace crossdock::tools {
 namespace {
 
 /// Those of Megatron's other front ends, and of Megatron-DeepSpeed, which have defaults of their own too.
-constexpr std::string_view kForeignFlags =
-    " --yaml-cfg --llm-tp --llm-pp --llm-ep --mimo-llm-tp --mimo-llm-pp --mimo-llm-ep --moe-expert-parallel-size ";
+constexpr std::array kForeignFlags{"--yaml-cfg",    "--llm-tp",      "--llm-pp",      "--llm-ep",
+                                   "--mimo-llm-tp", "--mimo-llm-pp", "--mimo-llm-ep", "--moe-expert-parallel-size"};
 
 struct KnownFlag {
   std::string path;
@@ -159,7 +160,7 @@ class FlagReader {
 
     // torchrun takes the start of a flag for all of it.
     if (name == "--nnode" || name == "--nproc") name += name == "--nnode" ? "s" : "-per-node";
-    if (kForeignFlags.find(' ' + name + ' ') != std::string_view::npos) {
+    if (std::ranges::count(kForeignFlags, name) > 0) {
       word.reject(name + " takes the place of Megatron's flags for a layout, and is not read");
     }
     const bool negated = name.starts_with("--no-") && knownFlags().contains(flagOf(name.substr(5)));
