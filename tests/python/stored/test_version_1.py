@@ -40,6 +40,12 @@ def test_a_card_passes_its_recipe_and_catches_drift(card):
     assert run("card", "check", card, "--recipe", "recipe.sh", "--world", 4, status=1)["drift"] == ["world"]
 
 
+def test_a_card_does_not_pass_a_recipe_that_is_partly_unread(tmp_path):
+    recipe = tmp_path / "recipe.sh"
+    recipe.write_text("source /no/such/site.sh\n" + (FILES / "recipe.sh").read_text())
+    assert run("card", "check", "card.yaml", "--recipe", recipe, status=2)["drift"] == []
+
+
 @pytest.mark.parametrize(("report", "card"), [("probe.json", "card.yaml"), ("bench.json", "card.json")])
 def test_a_report_gives_the_card_that_it_gave(report, card, tmp_path):
     run("card", "record", "--recipe", "recipe.sh", "--report", report, "-o", tmp_path / card)

@@ -266,6 +266,7 @@ TEST(Script, FollowsTheFilesThatItSourcesOrStarts) {
   const Ended unread = layoutOfJob("source /no/such/m.sh\nx.py --ep 2 --colocate ${M[@]}");
   EXPECT_TRUE(contains(unread.at("/notes/0"), "line 1: \"m.sh\" is not known here"));
   EXPECT_TRUE(contains(unread.at("/assumed"), "dispatcher"));
+  EXPECT_EQ(layoutOfJob("EP=2; source /no/such/m.sh\nx.py --ep $EP").exit, 2);
   EXPECT_EQ(layoutOfJob("source " + TempFile("EP=4").path() + "\nx.py --ep ${EP:-2}").at("/ep"), "2");
 
   EXPECT_EQ(valuesOf(layoutOfJob("TP=2; EP=4 srun --nodes 2 --gpus-per-node 4 bash inner.sh --cp 2"),

@@ -165,6 +165,10 @@ Report checkCard(const CardCheckFlags& flags) {
   draft.addRules(check);
   card.notes.insert(card.notes.end(), recipe.notes.begin(), recipe.notes.end());
   const auto [exit, reason] = judge(card, all, check);
+  if (exit == ExitCode::kPass && recipe.hasUnreadCode) {
+    return draft.finish("card check", ExitCode::kInconclusive, card.notes,
+                        "code that is not read could change the layout");
+  }
   return draft.finish("card check", exit, card.notes, reason);
 }
 

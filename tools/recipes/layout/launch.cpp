@@ -116,6 +116,7 @@ Recipe recipeOfCommand(const std::string& name, const Invocation& invocation, bo
   LaunchLine line = readLaunchLine(invocation);
   Recipe recipe{name, dialectOfWords(words), std::move(line.config), {}, std::move(line.notes)};
   recipe.isPartial = invocation.isUnreadScript || (hasUnreadCode && line.hasUnseenWords);
+  recipe.hasUnreadCode = hasUnreadCode || invocation.isUnreadScript;
   if (recipe.dialect != Dialect::kMegatronFlags) {
     readVerl(recipe, line, words[0].place());
     return recipe;

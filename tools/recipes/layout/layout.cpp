@@ -197,7 +197,11 @@ Report reportLayout(const LayoutFlags& flags) {
     recipe.notes.insert(recipe.notes.end(), compliance.notes.begin(), compliance.notes.end());
     passes = passes && compliance.violations.empty();
   }
-  return draft.finish("layout", passes ? ExitCode::kPass : ExitCode::kFail, recipe.notes);
+  if (recipe.hasUnreadCode)
+    recipe.notes.emplace_back(
+        "code that is not read could change this layout; put it beside the script, or give the launch line alone");
+  const ExitCode verdict = recipe.hasUnreadCode ? ExitCode::kInconclusive : ExitCode::kPass;
+  return draft.finish("layout", passes ? verdict : ExitCode::kFail, recipe.notes);
 }
 
 }  // namespace crossdock::tools

@@ -28,6 +28,8 @@ struct Recipe {
   std::vector<std::string> notes{};
   /// Something that is not read may set what it leaves out, as the Python recipe under a Megatron-Bridge file does.
   bool isPartial = false;
+  /// Its script runs code that is not read, which could change even what it states.
+  bool hasUnreadCode = false;
 
   /// The value at `path`, or null if it is absent, null or Python's None.
   [[nodiscard]] const Node* valueAt(std::string_view path) const;
